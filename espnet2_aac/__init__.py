@@ -1,0 +1,19 @@
+"""Automated audio captioning, the ESPnet way. `docs/api.md` lists what is public."""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use, so that light commands and `--help` do not wait for torch.
+_PUBLIC = {
+    "AacError": "espnet2_aac.errors",
+    "AudioEncoder": "espnet2_aac.encoders.base",
+    "Captioner": "espnet2_aac.captioner",
+    "check_encoder": "espnet2_aac.encoders.contract",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_PUBLIC[name]), name)

@@ -1,0 +1,1 @@
+"""One module a corpus, with `download_<name>` and `prepare_<name>`."""

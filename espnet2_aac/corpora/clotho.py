@@ -1,0 +1,113 @@
+"""Clotho v2.1 (Drossos, Lipping and Virtanen, 2020): clips of 15 to 30 s with five captions each.
+
+DCASE calls its `evaluation` split "development-testing", and its captionless `test` split "evaluation".
+"""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from espnet2_aac.corpora.survey import Survey
+from espnet2_aac.corpora.table import audio_files, find_clips
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.captions import Captioned, read_references
+from espnet2_aac.fileio.datadir import Clip, write_data_dir
+from espnet2_aac.fileio.download import Remote, download, remote_size, unpack
+from espnet2_aac.fileio.tables import read_table
+
+logger = logging.getLogger(__name__)
+
+CLIPS = {"development": 3839, "validation": 1045, "evaluation": 1045, "test": 1043}
+_MEAN_SECONDS = 22.5
+_MD5 = {
+    "clotho_audio_development.7z": "c8b05bc7acdb13895bb3c6a29608667e",
+    "clotho_audio_validation.7z": "7dba730be08bada48bd15dc4e668df59",
+    "clotho_audio_evaluation.7z": "4569624ccadf96223f19cb59fe4f849f",
+    "clotho_audio_test.7z": "9b3fe72560a621641ff4351ba1154349",
+    "clotho_captions_development.csv": "d4090b39ce9f2491908eebf4d5b09bae",
+    "clotho_captions_validation.csv": "5879e023032b22a2c930aaa0528bead4",
+    "clotho_captions_evaluation.csv": "1b16b9e57cf7bdb7f13a13802aeb57e2",
+    "clotho_metadata_test.csv": "52f8ad01c229a310a0ff8043df480e21",
+}
+REMOTES = {
+    name: Remote(
+        f"https://zenodo.org/record/{3865658 if '_test.' in name else 4783391}/files/{name}?download=1",
+        f"md5:{md5}",
+    )
+    for name, md5 in _MD5.items()
+}
+
+
+def download_clotho(root: Path, remotes: Mapping[str, Remote] = REMOTES) -> None:
+    """Fetch and unpack what `root` lacks. An archive is deleted once it is unpacked."""
+    for split in CLIPS:
+        table, audio = _table_name(split), f"clotho_audio_{split}"
+        try:
+            download(remotes[table], root / table)
+            if not (root / audio).is_dir():
+                unpack(download(remotes[f"{audio}.7z"], root / f"{audio}.7z"), root / audio)
+            (root / f"{audio}.7z").unlink(missing_ok=True)
+        except AacError as error:
+            if split != "test":
+                raise
+            logger.warning("Going on without Clotho's test split, which only stage 14 needs: %s", error)
+
+
+def survey_clotho(root: Path, downloading: bool) -> Survey:
+    survey = Survey()
+    for split, count in CLIPS.items():
+        try:
+            if not downloading:
+                count = len(_read_split(root, split))
+            elif split != "test" and not (root / f"clotho_audio_{split}").is_dir():
+                # Unpacked, the audio is about twice its archive.
+                survey.download_bytes += 3 * remote_size(REMOTES[f"clotho_audio_{split}.7z"].url)
+        except AacError as error:
+            advice = "Get Clotho v2.1 from https://zenodo.org/record/4783391, unpack it, and set CLOTHO to its folder"
+            survey.problems.append(f"{error}. {advice}")
+            if downloading or not root.is_dir():
+                return Survey(survey.problems, sets={f"clotho_{s}": (n, _MEAN_SECONDS) for s, n in CLIPS.items()})
+        survey.sets[f"clotho_{split}"] = (count, _MEAN_SECONDS)
+    return survey
+
+
+def prepare_clotho(root: Path, data_root: Path) -> dict[str, int]:
+    """Write `clotho_<split>` for each split. Returns their numbers of clips."""
+    splits = {split: clips for split in CLIPS if (clips := _read_split(root, split))}
+    for split, clips in splits.items():
+        partial = [f"Clotho {split} has {len(clips):,} clips here, not {CLIPS[split]:,}."]
+        write_data_dir(data_root / f"clotho_{split}", clips, partial if len(clips) != CLIPS[split] else [])
+    return {f"clotho_{split}": len(clips) for split, clips in splits.items()}
+
+
+def _table_name(split: str) -> str:
+    return "clotho_metadata_test.csv" if split == "test" else f"clotho_captions_{split}.csv"
+
+
+def _read_split(root: Path, split: str) -> list[Clip]:
+    """The split's clips, in any of the usual layouts. Empty if the optional test split is absent."""
+    if not root.is_dir():
+        raise AacError(f"{root}: no such folder")
+    bases = [root, root / "CLOTHO_v2.1"]
+    tables = [base / folder / _table_name(split) for base in bases for folder in ("", "clotho_csv_files")]
+    named = f"clotho_audio_{split}"
+    layouts = (split, f"{named}/{split}", f"{named}/{named}", named, f"clotho_audio_files/{split}")
+    table = next((path for path in tables if path.is_file()), None)
+    audio = next((base / name for base in bases for name in layouts if (base / name).is_dir()), None)
+    if split == "test" and audio is None:
+        return []
+    if audio is None:
+        raise AacError(f"{root}: no folder of {split} audio, such as {split}/ or {named}/")
+    if split == "test":
+        return find_clips(_test_rows(table, audio), audio, split)
+    if table is None:
+        raise AacError(f"{root}: no {_table_name(split)}")
+    return find_clips(read_references(table), audio, split)
+
+
+def _test_rows(table: Path | None, audio: Path) -> list[Captioned]:
+    if table is None:
+        return [Captioned(path.name, (), str(audio)) for path in audio_files(audio)]
+    # The metadata are ISO-8859-1. So decoded, a byte-order mark becomes letters before the first column.
+    rows = read_table(table, lambda columns: "file_name" in "".join(columns[:1]), "the column file_name", "latin-1")
+    return [Captioned(next(iter(row.cells.values())), (), row.where) for row in rows]

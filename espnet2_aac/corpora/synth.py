@@ -1,0 +1,56 @@
+"""Simple sounds rendered on the spot, so that a first run needs no corpus."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from espnet2_aac.corpora.scenes import AT_ONCE, IN_A_ROW, SINGLE, Scene, Sound, write_scenes
+
+CLIPS = {"synth_train": 360, "synth_valid": 30, "synth_test": 60}
+
+_RATE = 16000
+_PHRASES = {
+    "beep": ("a high beep repeats", "a beep goes on and off"),
+    "hum": ("a low hum drones", "a hum goes on steadily"),
+    "hiss": ("a hiss fills the air", "a steady hiss is heard"),
+    "clock": ("a clock ticks quickly", "a clock is ticking away"),
+    "siren": ("a siren rises and falls", "a siren is wailing loudly"),
+}
+
+
+def prepare_synth(data_root: Path, scale: float = 1.0) -> dict[str, int]:
+    """Write the three sets, with `scale` times their usual number of clips."""
+    counts = {name: max(6, round(count * scale)) for name, count in CLIPS.items()}
+    return {
+        name: write_scenes(data_root / name, partial(_scenes, count), _PHRASES, _RATE, count)
+        for name, count in counts.items()
+    }
+
+
+def _scenes(count: int, rng: np.random.Generator) -> Iterator[Scene]:
+    for index in range(count):
+        kind = (SINGLE, IN_A_ROW, AT_ONCE)[index % 3]
+        nouns = rng.choice(list(_PHRASES), 1 if kind == SINGLE else 2, replace=False)
+        yield Scene(kind, tuple(_sound(str(noun), rng) for noun in nouns))
+
+
+def _sound(noun: str, rng: np.random.Generator) -> Sound:
+    time = np.arange(int(rng.uniform(1.0, 1.4) * _RATE)) / _RATE
+    noise = rng.standard_normal(len(time))
+    cycles = rng.uniform(4, 6) * time + rng.random()
+    if noun == "beep":
+        wave = np.sin(2 * np.pi * rng.uniform(2000, 2600) * time) * (1 + np.tanh(8 * np.sin(2 * np.pi * cycles)))
+    elif noun == "hum":
+        pitch = rng.uniform(80, 130)
+        wave = np.sum([np.sin(2 * np.pi * pitch * harmonic * time) / harmonic for harmonic in (1, 2, 3)], axis=0)
+    elif noun == "hiss":
+        wave = np.diff(noise, n=3, prepend=[0, 0, 0])
+    elif noun == "clock":
+        wave = noise * np.exp(-40 * (1.5 * cycles % 1))
+    else:
+        pitches = rng.uniform(800, 1000) + 300 * np.sin(np.pi * cycles)
+        wave = np.sin(2 * np.pi * np.cumsum(pitches) / _RATE)
+    wave = rng.uniform(0.03, 0.1) * wave / wave.std() + 3e-4 * rng.standard_normal(len(time))
+    return Sound(noun, wave.astype(np.float32))

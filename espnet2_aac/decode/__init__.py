@@ -1,0 +1,1 @@
+"""Nucleus sampling, beam search and hybrid reranking."""

@@ -1,0 +1,46 @@
+"""Beam search with early stopping, giving the tokens that transformers' `generate` gives."""
+
+import math
+
+import torch
+
+from espnet2_aac.decode.filters import ban_tokens
+from espnet2_aac.decode.hypothesis import TokenSequence
+from espnet2_aac.decode.stepper import Stepper
+from espnet2_aac.model.caption_model import Encoded
+from espnet2_aac.model.decoder import CaptionDecoder
+from espnet2_aac.settings import BeamConf
+
+
+@torch.no_grad()
+def beam_search(decoder: CaptionDecoder, encoded: Encoded, conf: BeamConf) -> list[list[TokenSequence]]:
+    """For each clip, up to `conf.beams` sequences, best first."""
+    stepper = Stepper(decoder, encoded, conf.beams, conf.max_length)
+    totals = torch.zeros(len(encoded.lengths), device=stepper.tokens.device)
+    finished: list[list[tuple[float, TokenSequence]]] = [[] for _ in encoded.lengths]
+
+    for length in range(1, conf.max_length):
+        log_probs = stepper.log_probs()
+        ban_tokens(log_probs, stepper.tokens, decoder.eos_id, conf)
+        top, choices = log_probs.topk(min(2 * conf.beams, log_probs.size(1)))
+        extensions: list[list[tuple[float, int, int]]] = [[] for _ in finished]
+        rows = zip(stepper.clips.tolist(), (totals[:, None] + top).tolist(), choices.tolist(), strict=True)
+        for row, (clip, sums, tokens) in enumerate(rows):
+            extensions[clip] += [(s, row, t) for s, t in zip(sums, tokens, strict=True) if s > -math.inf]
+
+        live = []
+        for done, ranked in zip(finished, extensions, strict=True):
+            ranked.sort(key=lambda extension: -extension[0])
+            for total, row, token in ranked[: conf.beams]:
+                if token == decoder.eos_id:
+                    sequence = TokenSequence((*stepper.tokens[row, 1:].tolist(), token), total / length)
+                    # `generate` gives a forced EOS the probability 1.
+                    counted = float(totals[row]) if length == conf.max_length - 1 else total
+                    done.append((counted / length**conf.length_penalty, sequence))
+            if len(done) < conf.beams:
+                live += [extension for extension in ranked if extension[2] != decoder.eos_id][: conf.beams]
+        if not live:
+            break
+        totals, parents, next_tokens = (torch.tensor(part, device=totals.device) for part in zip(*live, strict=True))
+        stepper.extend(parents, next_tokens)
+    return [[sequence for _, sequence in sorted(done, key=lambda d: -d[0])[: conf.beams]] for done in finished]

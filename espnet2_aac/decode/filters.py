@@ -1,0 +1,32 @@
+"""Which tokens may come next, and with what probability they are sampled."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from espnet2_aac.settings import BeamConf, SampleConf
+
+
+def ban_tokens(log_probs: Tensor, prefixes: Tensor, eos_id: int, conf: SampleConf | BeamConf) -> None:
+    """Set `log_probs` (R, vocabulary) to −∞, in place, for the tokens that may not follow `prefixes` (R, t)."""
+    length, n = prefixes.size(1), conf.no_repeat_ngram
+    if length == conf.max_length - 1:
+        log_probs[:, :eos_id] = log_probs[:, eos_id + 1 :] = -math.inf
+        return
+    if 0 < n <= length:
+        ngrams = prefixes.unfold(1, n, 1)
+        repeats = (ngrams[..., :-1] == prefixes[:, None, length - n + 1 :]).all(dim=2)
+        rows, starts = repeats.nonzero(as_tuple=True)
+        log_probs[rows, ngrams[rows, starts, -1]] = -math.inf
+    if length < conf.min_length:
+        log_probs[:, eos_id] = -math.inf
+
+
+def nucleus(log_probs: Tensor, conf: SampleConf) -> tuple[Tensor, Tensor]:
+    """Temperature, top-k and top-p. Returns tokens (R, k), likeliest first, and their probabilities."""
+    top, tokens = log_probs.topk(min(conf.top_k, log_probs.size(1)))
+    probabilities = (top / conf.temperature).softmax(dim=1)
+    before = probabilities.cumsum(dim=1) - probabilities  # so the token that crosses top_p stays
+    probabilities = torch.where(before < conf.top_p, probabilities, 0)
+    return tokens, probabilities / probabilities.sum(dim=1, keepdim=True)

@@ -1,0 +1,30 @@
+"""Caption embedders: their contract and their table of names."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from espnet2_aac.config import Conf
+from espnet2_aac.registry import Registry
+
+# An embedder is built as `Class(device, **conf)`.
+EMBEDDERS = Registry(
+    "embedder",
+    {
+        "instructor": "espnet2_aac.embedders.instructor:Instructor",
+        "sentence_transformers": "espnet2_aac.embedders.sentence:SentenceEmbedder",
+    },
+)
+
+
+class Embedder(Protocol):
+    def __call__(self, texts: Sequence[str]) -> np.ndarray:
+        """(N, E) float32, a row for each normalised caption."""
+
+
+def choose_embedder(name: str) -> tuple[str, Conf]:
+    """What `--embedder NAME` means: a registered embedder, or else a sentence-transformers model."""
+    if name in EMBEDDERS.table() or (":" in name and "/" not in name):
+        return name, {}
+    return "sentence_transformers", {"model": name}

@@ -1,0 +1,12 @@
+"""Audio encoders: their table of names. `base.py` has the contract."""
+
+from espnet2_aac.registry import Registry
+
+ENCODERS = Registry(
+    "encoder",
+    {
+        "beats": "espnet2_aac.encoders.beats:Beats",
+        "cnn14": "espnet2_aac.encoders.cnn14:Cnn14",
+        "transformers": "espnet2_aac.encoders.huggingface:TransformersEncoder",
+    },
+)

@@ -1,0 +1,69 @@
+"""What an audio encoder is, and how the rest of the toolkit builds and calls one."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from espnet2_aac.config import Conf
+from espnet2_aac.encoders import ENCODERS
+from espnet2_aac.errors import AacError
+
+type Augment = Callable[[Tensor], Tensor]  # one clip's spectrogram (frames, bins), in and out
+
+
+class AudioEncoder(nn.Module, ABC):
+    """Waveforms to features, with the signature of ESPnet's `AbsEncoder`.
+
+    Subclassing is optional. Two more things are optional and found by name: a `forward` parameter
+    `augment`, for SpecAugment, and a method `portable_conf()`, which returns the arguments that build the
+    same network without reading any file.
+    """
+
+    sample_rate: int
+    bands: int = 1  # tokens per time step, which follow each other in the output
+
+    @abstractmethod
+    def output_size(self) -> int:
+        """The width of a token."""
+
+    @abstractmethod
+    def forward(self, wave: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Padded samples (B, N) and their counts (B,) to padded tokens (B, P, D) and their counts (B,)."""
+
+
+def build_encoder(name: str, conf: Conf) -> AudioEncoder:
+    """In evaluation mode. Weights that it does not load are the same on every call."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        encoder = ENCODERS.build(name, conf)
+    if not isinstance(encoder, nn.Module) or not hasattr(encoder, "output_size"):
+        raise AacError(f"the encoder {name!r} must be a torch.nn.Module with an output_size() method")
+    if not isinstance(getattr(encoder, "sample_rate", None), int):
+        raise AacError(f"the encoder {name!r} must declare its sample_rate, as a whole number")
+    encoder.eval()
+    return encoder  # type: ignore[return-value]
+
+
+def takes_augment(encoder: nn.Module) -> bool:
+    return "augment" in inspect.signature(encoder.forward).parameters
+
+
+def pad(clips: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Sequences of any lengths as one zero-padded batch, and those lengths."""
+    lengths = torch.tensor([len(clip) for clip in clips], device=clips[0].device)
+    return pad_sequence(list(clips), batch_first=True), lengths
+
+
+def unpad(batch: Tensor, lengths: Tensor) -> list[Tensor]:
+    return [clip[:length] for clip, length in zip(batch, lengths.tolist(), strict=True)]
+
+
+@torch.no_grad()
+def extract_features(encoder: nn.Module, waves: Sequence[Tensor]) -> list[Tensor]:
+    """The tokens (P, D) of each wave (N,), which must be on the encoder's device."""
+    features, lengths, *_ = encoder(*pad(waves))  # ESPnet's encoders return a third value
+    return unpad(features, lengths)

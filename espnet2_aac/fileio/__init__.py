@@ -1,0 +1,1 @@
+"""Files: data directories, audio, caption tables, ark files, weights, downloads, atomic writes."""

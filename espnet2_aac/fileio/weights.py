@@ -1,0 +1,61 @@
+"""Weights from files, without running code and without leaving any tensor to chance."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from espnet2_aac.errors import AacError, listing
+
+type State = dict[str, Tensor]
+
+
+def load_torch_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise AacError(f"{path}: no such file")
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise AacError(
+            f"{path}: not a readable checkpoint: it is damaged, cut off, or holds objects other than "
+            "tensors, which are never loaded"
+        ) from error
+    if not isinstance(content, dict):
+        raise AacError(f"{path}: holds a {type(content).__name__}, not named weights")
+    return content
+
+
+def state_to_bytes(state: Mapping[str, Tensor]) -> bytes:
+    return safetensors.torch.save({key: value.detach().cpu().contiguous().clone() for key, value in state.items()})
+
+
+def state_from_bytes(data: bytes, where: object) -> State:
+    try:
+        return safetensors.torch.load(data)
+    except safetensors.SafetensorError as error:
+        raise AacError(f"{where}: the weights are damaged ({error})") from error
+
+
+def with_prefix(state: Mapping[str, Tensor], prefix: str) -> State:
+    """The entries under `prefix`, without it."""
+    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+
+
+def load_strictly(module: nn.Module, state: Mapping[str, Tensor], where: object) -> None:
+    own = module.state_dict()
+    misfits = [
+        f"{key} is {tuple(getattr(state[key], 'shape', ()))}, not {tuple(own[key].shape)}"
+        for key in own
+        if key in state and getattr(state[key], "shape", None) != own[key].shape
+    ]
+    problems = {
+        "missing": [key for key in own if key not in state],
+        "unexpected": [key for key in state if key not in own],
+        "of another shape": misfits,
+    }
+    if found := [f"{kind}: {listing(keys, 3)}" for kind, keys in problems.items() if keys]:
+        raise AacError(f"{where}: the weights do not fit the model. Tensors " + "; ".join(found))
+    module.load_state_dict(state)

@@ -1,0 +1,1 @@
+"""ChatGPT mix-up augmentation: pairs of clips, their joint captions, and their mixed audio."""

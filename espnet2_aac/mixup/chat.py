@@ -1,0 +1,149 @@
+"""Chat completions from OpenAI or a compatible server: waiting out what passes, stopping for what does not."""
+
+import logging
+import os
+import random
+import threading
+import time
+from typing import Any
+
+import openai
+
+from espnet2_aac.errors import AacError
+from espnet2_aac.mixup.replies import Reply
+from espnet2_aac.settings import LlmSettings
+
+logger = logging.getLogger(__name__)
+
+_PASSING_STATUSES = (408, 409, 429)
+_FIRST_CONTACT_SECONDS = 3  # an address that has never answered is more likely wrong than busy
+_LONGEST_PAUSE_SECONDS = 30
+
+
+class Stopped(Exception):
+    """The run ended while this request was waiting for its next try."""
+
+
+def api_key() -> str:
+    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    if not key and not os.environ.get("OPENAI_BASE_URL"):
+        raise AacError("set OPENAI_API_KEY for OpenAI, or OPENAI_BASE_URL for a server of your own")
+    if not (key.isascii() and key.isprintable()):
+        raise AacError("OPENAI_API_KEY holds characters that no key has; copy it again")
+    return key or "none"  # the SDK wants one even for a local server
+
+
+class Chat:
+    """Safe to call from many threads."""
+
+    def __init__(self, settings: LlmSettings) -> None:
+        self._settings, self._key = settings, api_key()
+        # The SDK's own retries would multiply ours, and would wait on an empty account.
+        self._client = openai.OpenAI(
+            api_key=self._key,
+            base_url=os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1",
+            timeout=settings.timeout,
+            max_retries=0,
+        )
+        self._address = str(self._client.base_url.copy_with(userinfo=b"", query=None))
+        self._cap_name = "max_tokens"  # the only one that Ollama knows
+        self._has_answered = False
+        self._trouble_since: float | None = None
+        self._last_warning = 0.0
+        self.stop = threading.Event()
+
+    def complete(self, prompt: str) -> Reply:
+        pause = 0.25
+        while not self.stop.is_set():
+            cap_name, wait = self._cap_name, pause * random.uniform(1, 1.5)
+            try:
+                return self._request(prompt, cap_name)
+            except openai.APIStatusError as error:
+                self._has_answered = True
+                if error.status_code == 400 and cap_name == "max_tokens" and _refuses_max_tokens(error):
+                    self._cap_name = "max_completion_tokens"
+                    continue
+                if error.code in ("content_filter", "content_policy_violation", "invalid_prompt"):
+                    return Reply(None, "content_filter", None, self._settings.model, {})
+                self._stop_unless_passing(error)
+                trouble, wait = f"answers with status {error.status_code}", max(wait, _retry_after(error))
+            except openai.APITimeoutError:
+                trouble = f"takes over {self._settings.timeout:g} s (--timeout)"
+            except openai.APIConnectionError:
+                if not self._has_answered and self._silence() > _FIRST_CONTACT_SECONDS:
+                    raise AacError(f"no server answers at {self._address}; check OPENAI_BASE_URL") from None
+                trouble = "cannot be reached"
+            self._wait(wait, trouble)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        raise Stopped
+
+    def _request(self, prompt: str, cap_name: str) -> Reply:
+        options: dict[str, Any] = {cap_name: self._settings.max_tokens}
+        if self._settings.temperature is not None:
+            options["temperature"] = self._settings.temperature
+        try:
+            completion = self._client.chat.completions.create(
+                model=self._settings.model, messages=[{"role": "user", "content": prompt}], **options
+            )
+            choice = completion.choices[0] if completion.choices else None
+        except (AttributeError, ValueError):  # the SDK passes on a page that is not JSON
+            raise AacError(
+                f"{self._address} does not answer as a chat completions server; does OPENAI_BASE_URL end in /v1?"
+            ) from None
+        self._has_answered, self._trouble_since = True, None
+        content, refusal = (getattr(choice and choice.message, name, None) for name in ("content", "refusal"))
+        usage = {name: getattr(completion.usage, name, None) for name in ("prompt_tokens", "completion_tokens")}
+        return Reply(
+            content=self._without_key(content) if isinstance(content, str) else None,
+            finish_reason=choice.finish_reason if choice else None,
+            refusal=self._without_key(str(refusal)) if refusal else None,
+            model=completion.model or self._settings.model,
+            usage={name: count for name, count in usage.items() if count is not None},
+        )
+
+    def _stop_unless_passing(self, error: openai.APIStatusError) -> None:
+        status = error.status_code
+        said = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
+        if status == 402 or "insufficient_quota" in (error.type, error.code):
+            advice = "the account has no credit left; add some and run again"
+        elif status in _PASSING_STATUSES or status >= 500:
+            return
+        elif status in (401, 403) and error.code != "model_not_found":
+            advice, said = "the key is refused; check OPENAI_API_KEY", f"status {status}"  # it quotes the key
+        elif status == 404 or error.code == "model_not_found":
+            advice = f"the model {self._settings.model!r} is unknown; check --model and OPENAI_BASE_URL"
+        else:
+            advice = "the request is refused; check --model, --temperature and --max-tokens"
+        raise AacError(f"{self._address}: {advice} (the server says: {self._without_key(str(said))[:300]})") from None
+
+    def _wait(self, seconds: float, trouble: str) -> None:
+        if self._silence() + seconds > self._settings.patience:
+            raise AacError(
+                f"{self._address} {trouble}, with no reply in {self._settings.patience:g} s (--patience). "
+                "Every reply so far is kept; run again to go on"
+            ) from None
+        if time.monotonic() - self._last_warning > _LONGEST_PAUSE_SECONDS:
+            self._last_warning = time.monotonic()
+            logger.warning("%s %s; waiting", self._address, trouble)
+        self.stop.wait(seconds)
+
+    def _silence(self) -> float:
+        """Seconds since the first failure that no reply has followed."""
+        self._trouble_since = since = self._trouble_since or time.monotonic()
+        return time.monotonic() - since
+
+    def _without_key(self, text: str) -> str:
+        # A local server's dummy key may be an ordinary word.
+        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+
+
+def _refuses_max_tokens(error: openai.APIStatusError) -> bool:
+    unsupported = error.code == "unsupported_parameter" or "unsupported" in error.message.lower()
+    return unsupported and "max_tokens" in f"{error.param} {error.message}"
+
+
+def _retry_after(error: openai.APIStatusError) -> float:
+    try:
+        return float(error.response.headers.get("retry-after", 0))
+    except ValueError:  # a date
+        return 0.0

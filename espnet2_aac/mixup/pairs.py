@@ -1,0 +1,48 @@
+"""Seeded pairs of captions from two different clips."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.datadir import Clip
+from espnet2_aac.fileio.fingerprint import digest
+
+
+@dataclass(frozen=True)
+class Pair:
+    clips: tuple[str, str]
+    captions: tuple[str, str]
+
+    @property
+    def id(self) -> str:
+        """The same whichever of the two comes first."""
+        return f"mix-{digest(sorted(zip(self.clips, self.captions, strict=True)))}"
+
+
+class Pairs:
+    """Every possible pair once, in an order that depends only on the clips and the seed."""
+
+    def __init__(self, clips: Sequence[Clip], seed: int) -> None:
+        self._captions = sorted({(clip.id, caption) for clip in clips for caption in clip.captions})
+        self._seed = seed
+        per_clip = Counter(clip for clip, _ in self._captions).values()
+        self.total = (len(self._captions) ** 2 - sum(count**2 for count in per_clip)) // 2
+
+    def require(self, count: int, where: object) -> None:
+        if not 0 < count <= self.total:
+            raise AacError(
+                f"{where}: {count:,} mix-ups are asked for, but its captions allow from 1 to {self.total:,} pairs"
+            )
+
+    def __iter__(self) -> Iterator[Pair]:
+        rng, size = random.Random(self._seed), len(self._captions)
+        seen: set[int] = set()
+        while len(seen) < self.total:
+            # Python promises the same numbers in every version only for random().
+            i, j = int(rng.random() * size), int(rng.random() * size)
+            (clip, caption), (other_clip, other_caption) = self._captions[i], self._captions[j]
+            if clip != other_clip and (key := min(i, j) * size + max(i, j)) not in seen:
+                seen.add(key)
+                yield Pair((clip, other_clip), (caption, other_caption))

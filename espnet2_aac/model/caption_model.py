@@ -1,0 +1,68 @@
+"""From encoder features to what the decoder attends to, and the model that holds all trained parts."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from espnet2_aac.errors import AacError
+from espnet2_aac.model import POSTENCODERS
+from espnet2_aac.model.decoder import CaptionDecoder
+from espnet2_aac.model.layers import init_weights, length_mask
+from espnet2_aac.settings import Architecture
+
+POSITION_OFFSET = 2  # BART's learned positions leave their first two rows unused
+
+
+@dataclass(frozen=True)
+class Encoded:
+    memory: Tensor  # (B, T, width), with positions
+    lengths: Tensor  # (B,)
+    embedding: Tensor | None  # (B, E), if the model has an embedding head
+
+
+class CaptionModel(nn.Module):
+    """Everything after the audio encoder."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.conf = conf = architecture.model_conf
+        self.downsample = nn.Conv1d(architecture.feature_size, conf.width, conf.kernel, conf.downsample_stride)
+        self.postencoder = POSTENCODERS.build(architecture.postencoder, architecture.postencoder_conf, conf.width)
+        self.embedding_head = None
+        if architecture.embedding_size is not None:
+            self.embedding_head = nn.Sequential(
+                nn.Linear(conf.width, conf.embedding_hidden_size, bias=False),
+                nn.BatchNorm1d(conf.embedding_hidden_size),
+                nn.GELU(),
+                nn.Linear(conf.embedding_hidden_size, architecture.embedding_size, bias=False),
+            )
+            init_weights(self.embedding_head)
+        self.memory_positions = nn.Embedding(conf.max_steps + POSITION_OFFSET, conf.width)
+        init_weights(self.memory_positions)
+        self.decoder = CaptionDecoder(architecture)
+
+    def check_length(self, tokens: int) -> None:
+        """Raise unless a clip of this many encoder tokens fits."""
+        if tokens < self.conf.kernel:
+            raise AacError(f"too short: {tokens} encoder tokens, and the downsampler needs {self.conf.kernel}")
+        if tokens > self.conf.max_tokens:
+            raise AacError(
+                f"too long: {tokens} encoder tokens, and the model takes {self.conf.max_tokens}. Cut the "
+                "clip, or train with a higher max_steps or downsample_stride in model_conf"
+            )
+
+    def postencode(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Tokens (B, P, D) to steps (B, T, width), with their lengths."""
+        self.check_length(int(lengths.min()))
+        self.check_length(longest := int(lengths.max()))
+        x = self.downsample(features[:, :longest].transpose(1, 2)).transpose(1, 2)
+        return self.postencoder(x, (lengths - self.conf.kernel) // self.conf.downsample_stride + 1)
+
+    def encode(self, features: Tensor, lengths: Tensor) -> Encoded:
+        x, lengths = self.postencode(features, lengths)
+        embedding = None
+        if self.embedding_head is not None:
+            mean = (x * length_mask(lengths, x.size(1))[..., None]).sum(dim=1) / lengths[:, None]
+            embedding = self.embedding_head(mean)
+        positions = self.memory_positions.weight[POSITION_OFFSET : POSITION_OFFSET + x.size(1)]
+        return Encoded(x + positions, lengths, embedding)

@@ -1,0 +1,34 @@
+"""Progress bars that reach a terminal and never a log."""
+
+import os
+import sys
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+# A local job's output goes to its log, so the launcher names the terminal and the job's line on it.
+TERMINAL_VARIABLE = "ESPNET2_AAC_TERMINAL"
+LINE_VARIABLE = "ESPNET2_AAC_TERMINAL_LINE"
+
+
+@cache
+def _open_terminal(path: str) -> TextIO:
+    return open(path, "w", encoding="utf-8")
+
+
+def progress(items: Iterable[Any] | None, label: str, *, show: bool = True, **options: Any) -> tqdm:
+    """A bar with the time left, which disappears when the work is done. `options` are tqdm's."""
+    terminal = os.environ.get(TERMINAL_VARIABLE)
+    stream = _open_terminal(terminal) if terminal else sys.stderr
+    return tqdm(
+        items,
+        desc=label,
+        file=stream,
+        disable=not (show and stream.isatty()),
+        position=int(os.environ.get(LINE_VARIABLE, 0)),
+        leave=False,
+        dynamic_ncols=True,
+        **options,
+    )

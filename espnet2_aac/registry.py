@@ -1,0 +1,55 @@
+"""From a component's name to its class: a built-in, an entry point, or `package.module:Class`."""
+
+import hashlib
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Any
+
+from espnet2_aac.config import Conf, check_arguments
+from espnet2_aac.errors import AacError, first_line
+
+
+@dataclass(frozen=True)
+class Registry:
+    kind: str  # "encoder": its entry points are in the group espnet2_aac.encoders
+    built_in: Mapping[str, str]  # name to "module:Class", imported only when chosen
+
+    def table(self) -> dict[str, str]:
+        installed = entry_points(group=f"espnet2_aac.{self.kind}s")
+        return {point.name: point.value for point in installed} | dict(self.built_in)
+
+    def get_class(self, name: str) -> type:
+        target = self.built_in.get(name.lower()) or (name if ":" in name else self.table().get(name))
+        if target is None:
+            raise AacError(
+                f"unknown {self.kind} {name!r}. Known: {', '.join(sorted(self.table()))}; "
+                "or give package.module:Class"
+            )
+        try:
+            return EntryPoint(name, target, self.kind).load()
+        except (ImportError, AttributeError, AssertionError) as error:
+            raise AacError(f"cannot import the {self.kind} {target!r}: {first_line(error)}") from error
+
+    def build(self, name: str, conf: Conf, *given: Any) -> Any:
+        """An instance. `given` are leading arguments that do not come from the config."""
+        component = self.get_class(name)
+        where = f"{self.kind}_conf of {name!r}"
+        return component(*given, **check_arguments(component, conf, where, len(given)))
+
+    def source_digest(self, name: str) -> str | None:
+        """A hash of a plug-in's source file, so that editing it makes its dumps stale."""
+        if name.lower() in self.built_in:
+            return None
+        source = inspect.getsourcefile(self.get_class(name))
+        return hashlib.sha256(Path(source).read_bytes()).hexdigest()[:16] if source else None
+
+    def require_installed(self, name: str, source: object) -> None:
+        """Refuse a name from a model file that would import code of the file's choosing."""
+        if ":" in name and name not in self.table().values():
+            raise AacError(
+                f"{source}: the model's {self.kind} is {name!r}, neither a built-in nor an installed entry "
+                "point. If you trust the model, allow that import with --allow-import (allow_import=True)"
+            )

@@ -1,0 +1,1 @@
+"""Models on disk: experiment folders, packed files and the authors' release."""

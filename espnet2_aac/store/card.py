@@ -1,0 +1,61 @@
+"""`model.json`: what a stored model is, readable without loading it."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from espnet2_aac.config import build
+from espnet2_aac.fileio import formats
+from espnet2_aac.settings import Architecture
+
+CARD_FILE = "model.json"
+TOKENIZER_FILE = "tokenizer.json"
+ENCODER_FILE = "encoder.safetensors"
+WEIGHTS_FILE = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class EncoderCard:
+    name: str
+    conf: dict[str, Any]  # builds the network; its weights are stored beside the card
+    sample_rate: int
+    bands: int
+    output_size: int
+    tokens_per_second: float  # measured, and rounded up
+    parameters: int
+    digest: str  # of the settings and weights: equal digests give equal features
+
+
+@dataclass(frozen=True)
+class EmbedderCard:
+    name: str
+    conf: dict[str, Any]
+    size: int
+    local_files: bool = False  # it was read from a folder that a packed model cannot name
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    architecture: Architecture
+    encoder: EncoderCard
+    embedder: EmbedderCard | None
+    weights: str = WEIGHTS_FILE  # the file that is used unless another is named
+    departures: tuple[str, ...] = ()  # from the paper, in how the model was trained
+    inference: dict[str, Any] = field(default_factory=dict)  # the decoding settings that it was packed with
+
+    @property
+    def max_seconds(self) -> float:
+        """The longest audio that surely fits the memory's positions."""
+        return self.architecture.model_conf.max_tokens / self.encoder.tokens_per_second
+
+    def save(self, folder: Path) -> None:
+        formats.save("model", folder / CARD_FILE, asdict(self))
+
+
+def parse_card(data: bytes, where: object) -> ModelCard:
+    record = formats.check_version("model", formats.parse_json(data, where), where)
+    return build(ModelCard, record, str(where))
+
+
+def read_card(folder: Path) -> ModelCard:
+    return parse_card((folder / CARD_FILE).read_bytes(), folder / CARD_FILE)

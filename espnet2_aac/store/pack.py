@@ -1,0 +1,45 @@
+"""Writing a model as four files that need nothing else: in a folder, or in one zip."""
+
+import json
+import zipfile
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from espnet2_aac.config import Conf
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.atomic import atomic_open, write_bytes
+from espnet2_aac.fileio.fingerprint import names_local_path
+from espnet2_aac.fileio.formats import versioned
+from espnet2_aac.fileio.weights import state_to_bytes
+from espnet2_aac.store.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard
+from espnet2_aac.store.trained import TrainedModel
+
+
+def save_folder(trained: TrainedModel, folder: Path) -> None:
+    for name, data in _files(trained, trained.card):
+        write_bytes(folder / name, data)
+
+
+def pack(trained: TrainedModel, inference: Conf, path: Path) -> None:
+    """`inference` becomes the packed model's way of decoding. No path of this machine is stored."""
+    card = replace(trained.card, inference=inference)
+    for kind, conf in ("encoder", card.encoder.conf), ("postencoder", card.architecture.postencoder_conf):
+        if paths := [value for value in conf.values() if names_local_path(value)]:
+            raise AacError(
+                f"the model cannot be packed: its {kind} is built from the local path {paths[0]!r}. "
+                "Give an encoder a portable_conf() method, as docs/extending.md shows"
+            )
+    if card.embedder is not None and any(map(names_local_path, card.embedder.conf.values())):
+        conf = {key: Path(v).name if names_local_path(v) else v for key, v in card.embedder.conf.items()}
+        card = replace(card, embedder=replace(card.embedder, conf=conf, local_files=True))
+    with atomic_open(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, data in _files(trained, card):
+            archive.writestr(zipfile.ZipInfo(name), data)  # undated, so that equal models give equal files
+
+
+def _files(trained: TrainedModel, card: ModelCard) -> Iterator[tuple[str, bytes]]:
+    yield WEIGHTS_FILE, state_to_bytes(trained.model.state_dict(prefix="model."))
+    yield ENCODER_FILE, state_to_bytes(trained.encoder.state_dict())
+    yield TOKENIZER_FILE, trained.tokenizer.definition.encode()
+    yield CARD_FILE, json.dumps(versioned("model", asdict(replace(card, weights=WEIGHTS_FILE))), indent=2).encode()

@@ -1,0 +1,48 @@
+"""The captions' tokenizer, stored as one `tokenizer.json`."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from tokenizers import Tokenizer
+
+from espnet2_aac.errors import AacError, first_line
+from espnet2_aac.fileio.hub import fetch
+from espnet2_aac.text import normalize_caption
+
+_FILES = ("config.json", "tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json")
+
+
+class CaptionTokenizer:
+    def __init__(self, definition: str, eos_id: int, pad_id: int) -> None:
+        self.definition, self.eos_id, self.pad_id = definition, eos_id, pad_id
+        try:
+            self._tokenizer = Tokenizer.from_str(definition)
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise AacError(f"the model's tokenizer is damaged ({first_line(error)})") from error
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self.vocab_size: int = self._tokenizer.get_vocab_size()
+
+    @classmethod
+    def from_pretrained(cls, source: str) -> Self:
+        folder = fetch(source, _FILES)
+
+        from transformers import AutoTokenizer
+
+        try:
+            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise AacError(f"{source}: not a tokenizer ({first_line(error)})") from error
+        if loaded.eos_token_id is None or loaded.pad_token_id in (None, loaded.eos_token_id):
+            raise AacError(f"{source}: the tokenizer needs an end token and another one for padding")
+        return cls(loaded.backend_tokenizer.to_str(), loaded.eos_token_id, loaded.pad_token_id)
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
+    def encode(self, caption: str) -> list[int]:
+        """The decoder's target: the normalised caption with no BOS and no leading space, then EOS."""
+        return [*self._tokenizer.encode(normalize_caption(caption), add_special_tokens=False).ids, self.eos_id]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(tokens), skip_special_tokens=True)

@@ -1,0 +1,21 @@
+"""A whole captioning model in memory."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from espnet2_aac.model.caption_model import CaptionModel
+from espnet2_aac.store.card import ModelCard
+from espnet2_aac.store.tokenizer import CaptionTokenizer
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    card: ModelCard
+    encoder: nn.Module
+    model: CaptionModel
+    tokenizer: CaptionTokenizer
+
+    def to(self, device: str) -> None:
+        self.encoder.to(device)
+        self.model.to(device)

@@ -1,0 +1,1 @@
+"""Our model and task as ESPnet's trainer sees them."""

@@ -1,0 +1,72 @@
+"""The `AbsESPnetModel` wrapper: a batch in, the loss and its statistics out."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from espnet2.train.abs_espnet_model import AbsESPnetModel
+from torch import Tensor, nn
+
+from espnet2_aac.encoders.base import takes_augment
+from espnet2_aac.errors import AacError, listing
+from espnet2_aac.model.caption_model import CaptionModel
+from espnet2_aac.model.losses import multitask_loss
+from espnet2_aac.settings import TrainConfig
+from espnet2_aac.train.specaug import augment_spectrogram, mask_tokens
+
+
+class ESPnetAACModel(AbsESPnetModel):
+    """Without an `encoder`, batches hold dumped features."""
+
+    def __init__(self, model: CaptionModel, encoder: nn.Module | None, bands: int, config: TrainConfig) -> None:
+        super().__init__()
+        self.model, self._bands, self._config = model, bands, config
+        # Only a trained encoder is a submodule. A frozen one so stays in evaluation mode, and out of the
+        # optimiser, of DDP and of every checkpoint.
+        self.encoder = None if config.freeze_encoder else encoder
+        self._encoders = [] if encoder is None else [encoder]
+        self.augments_spectrogram = encoder is not None and takes_augment(encoder)
+
+    def forward(
+        self,
+        speech: Tensor,
+        speech_lengths: Tensor,
+        text: Tensor,
+        text_lengths: Tensor,
+        text_clip: Tensor,
+        embedding: Tensor | None = None,
+        utt_id: Sequence[str] = (),
+    ) -> tuple[Tensor, dict[str, Tensor], Tensor]:
+        """The arguments are those of `collate`."""
+        encoded = self.model.encode(*self._features(speech, speech_lengths))
+        memory, lengths = encoded.memory, encoded.lengths
+        if len(text) > len(speech):
+            memory, lengths = memory[text_clip], lengths[text_clip]
+        logits, targets = self.model.decoder(memory, lengths, text, text_lengths)
+        losses = multitask_loss(logits, targets, encoded.embedding, embedding, self._config.loss_conf)
+        if not losses.total.isfinite():
+            raise AacError(
+                f"the loss is {losses.total.item()} on the clips {listing(utt_id, len(utt_id))}. Check them, or "
+                "lower lr in optim_conf. The last finished epoch is kept"
+            )
+        stats = {"loss": losses.total, "loss_ce": losses.cross_entropy, "acc": losses.accuracy}
+        if losses.info_nce is not None:
+            stats["loss_infonce"] = losses.info_nce
+        # ESPnet averages by this weight. In validation, tokens make the accuracy that of the whole set.
+        # In training, clips let devices count as accumulated batches do.
+        weight = torch.tensor([len(speech) if self.training else len(targets)], device=speech.device)
+        return losses.total[None], {name: value.detach()[None] for name, value in stats.items()}, weight
+
+    def collect_feats(self, speech: Tensor, speech_lengths: Tensor, **_: Tensor) -> dict[str, Tensor]:
+        features, lengths = self._features(speech, speech_lengths)
+        return {"feats": features, "feats_lengths": lengths}
+
+    def _features(self, speech: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        augment, conf = self.training and self._config.specaug, self._config.specaug_conf
+        for encoder in self._encoders:
+            options = {"augment": partial(augment_spectrogram, conf)} if augment and self.augments_spectrogram else {}
+            with torch.set_grad_enabled(torch.is_grad_enabled() and self.encoder is not None):
+                speech, lengths, *_ = encoder.to(speech.device)(speech, lengths, **options)
+        if augment and not self.augments_spectrogram:
+            speech = mask_tokens(conf, speech, lengths, self._bands)
+        return speech, lengths

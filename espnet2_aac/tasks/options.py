@@ -1,0 +1,87 @@
+"""Our options on ESPnet's parser, and the check of what was parsed."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from espnet2.train.class_choices import ClassChoices
+from espnet2.utils.nested_dict_action import NestedDictAction
+from espnet2.utils.types import int_or_none, str2bool, str_or_none
+
+from espnet2_aac.config import read_config
+from espnet2_aac.embedders import EMBEDDERS
+from espnet2_aac.encoders import ENCODERS
+from espnet2_aac.errors import AacError
+from espnet2_aac.model import POSTENCODERS
+from espnet2_aac.registry import Registry
+from espnet2_aac.settings import RESUMABLE_OPTIONS, TRAINER_OPTIONS, TrainConfig
+
+# What a run is started with, beside its config. Any other option of ESPnet's would have no effect here.
+_RUN_OPTIONS = (
+    "config", "print_config", "required", "dry_run", "log_level", "output_dir", "resume", "ngpu", "local_rank",
+    "multiprocessing_distributed", "workdir", "train_set", "valid_set", "pretrained_model",
+)  # fmt: skip
+
+
+class OpenChoices(ClassChoices):
+    """ESPnet's table of classes, opened to entry points and `package.module:Class`."""
+
+    def __init__(self, registry: Registry, default: str | None) -> None:
+        super().__init__(registry.kind, {}, default=default)
+        self._registry = registry
+
+    def get_class(self, name: str | None) -> type | None:
+        return None if name is None else self._registry.get_class(name)
+
+    def add_arguments(self, parser: Any) -> None:
+        known = ", ".join(self._registry.table())
+        parser.add_argument(f"--{self.name}", type=str_or_none, default=self.default, help=f"{known}, or module:Class")
+        parser.add_argument(f"--{self.name}_conf", action=NestedDictAction, default={}, help="Its arguments")
+
+
+CHOICES = [
+    OpenChoices(ENCODERS, TrainConfig.encoder),
+    OpenChoices(POSTENCODERS, TrainConfig.postencoder),
+    OpenChoices(EMBEDDERS, TrainConfig.embedder),
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("Audio captioning (see docs/configuration.md)")
+    group.add_argument("--workdir", default=".", help="The folder that holds data/ and dump/")
+    group.add_argument("--train_set", nargs="+", help="Names of data directories, dumped by stages 3 to 7")
+    group.add_argument("--valid_set", help="The name of a data directory")
+    group.add_argument("--pretrained_model", type=str_or_none, help="A model to start from, loaded strictly")
+    for choices in CHOICES:
+        choices.add_arguments(group)
+    defaults = TrainConfig(trainer=TRAINER_OPTIONS | RESUMABLE_OPTIONS).to_conf()
+    types: dict[type, Any] = {bool: str2bool, int: int, str: str, type(None): int_or_none}
+    for key in TrainConfig.own_keys():
+        if not key.startswith(("encoder", "postencoder", "embedder")):
+            kind = {"action": NestedDictAction} if key.endswith("_conf") else {"type": types[type(defaults[key])]}
+            group.add_argument(f"--{key}", **kind, help="See the docs")
+    parser.set_defaults(**defaults, num_att_plot=0, required=["output_dir", "train_set", "valid_set"])
+
+
+def parse_arguments(parser: argparse.ArgumentParser, words: list[str] | None) -> argparse.Namespace:
+    """As ESPnet's parser does, but with our reader for the config file, and refusing what would be ignored."""
+    untouched = vars(parser.parse_args([]))
+    args, _ = argparse.ArgumentParser.parse_known_args(parser, words)
+    if args.config is not None:
+        conf = read_config(Path(args.config))
+        run = {key: conf.pop(key) for key in _RUN_OPTIONS if key in conf}
+        parser.set_defaults(**run, **TrainConfig.from_conf(conf, args.config).to_conf())
+    args, unknown = argparse.ArgumentParser.parse_known_args(parser, words)
+    if unknown:
+        raise AacError(f"unknown arguments: {' '.join(unknown)}")
+    used = {*_RUN_OPTIONS, *config_of(args).to_conf()}
+    for key, value in vars(args).items():
+        if key not in used and not key.startswith("dist_") and value != untouched[key]:
+            instead = "; use --pretrained_model" if key == "init_param" else ""
+            raise AacError(f"ESPnet's option --{key} has no effect in this task{instead}")
+    return args
+
+
+def config_of(args: argparse.Namespace) -> TrainConfig:
+    keys = [*TrainConfig.own_keys(), *TRAINER_OPTIONS, *RESUMABLE_OPTIONS]
+    return TrainConfig.from_conf({key: getattr(args, key) for key in keys}, args.config or "the options")

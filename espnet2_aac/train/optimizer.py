@@ -1,0 +1,45 @@
+"""The paper's optimisation: no weight decay on biases and norms, a linear warm-up, a linear decay to zero."""
+
+from typing import Any
+
+from espnet2.schedulers.abs_scheduler import AbsBatchStepScheduler
+from torch import nn
+from torch.optim import Optimizer
+
+from espnet2_aac.train.schedule import learning_rate_factor
+
+
+def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
+    decayed, exempt = [], []
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            (exempt if parameter.ndim < 2 or "bias" in name else decayed).append(parameter)
+    return [{"params": decayed}, {"params": exempt, "weight_decay": 0.0}]
+
+
+class WarmupLinearDecay(AbsBatchStepScheduler):
+    """Stores only how far it has come. Its length is set anew on every start, so `max_epoch` can be raised."""
+
+    def __init__(self, optimizer: Optimizer, warmup_steps: int = 1000) -> None:
+        self._optimizer, self._warmup = optimizer, warmup_steps
+        self._peaks = [group["lr"] for group in optimizer.param_groups]
+        self._done = self._total = 0
+
+    def set_total(self, updates: int) -> None:
+        self._total = updates
+        self._apply()
+
+    def step(self, epoch: int | None = None) -> None:
+        self._done += 1
+        self._apply()
+
+    def state_dict(self) -> dict[str, int]:
+        return {"updates": self._done}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._done = state["updates"]
+        self._apply()
+
+    def _apply(self) -> None:
+        for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
+            group["lr"] = peak * learning_rate_factor(self._done, self._warmup, self._total)

@@ -1,0 +1,32 @@
+"""`summary.json`, the last file that a training run writes."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from espnet2_aac.fileio import formats
+
+CHECKPOINT_FILE = "checkpoint.pth"
+SUMMARY_FILE = "summary.json"
+
+
+def best_checkpoint(criterion: Sequence[str]) -> str:
+    """ESPnet's name for the link to the best epoch."""
+    return f"{criterion[0]}.{criterion[1]}.best.pth"
+
+
+@dataclass(frozen=True)
+class Summary:
+    max_epoch: int
+    best_epoch: int
+    digest: str  # of the best epoch's file
+    history: list[dict[str, float]]  # for each epoch, such as {"valid.acc": 0.4}
+
+    def save(self, folder: Path) -> None:
+        formats.save("training", folder / SUMMARY_FILE, asdict(self))
+
+
+def read_summary(folder: Path) -> Summary | None:
+    """None unless the run has finished."""
+    path = folder / SUMMARY_FILE
+    return Summary(**formats.load("training", path)) if path.exists() else None

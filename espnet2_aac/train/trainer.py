@@ -1,0 +1,98 @@
+"""ESPnet's trainer, made to survive a kill at any moment and to fail aloud."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from espnet2.torch_utils.set_all_random_seed import set_all_random_seed
+from espnet2.train.reporter import Reporter
+from espnet2.train.trainer import Trainer
+
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio import formats
+from espnet2_aac.fileio.atomic import atomic_open, link
+from espnet2_aac.fileio.fingerprint import digest, file_digest
+from espnet2_aac.fileio.weights import load_strictly, load_torch_file
+from espnet2_aac.train.optimizer import WarmupLinearDecay
+from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, Summary, best_checkpoint
+
+_PLOTTED = ("loss", "loss_ce", "loss_infonce", "acc", "optim0_lr0")
+
+
+class AACTrainer(Trainer):
+    @classmethod
+    def run(cls, **arguments: Any) -> None:
+        options, plan = arguments["trainer_options"], arguments["train_iter_factory"].plan
+        options.accum_grad = plan.accumulation
+        options.log_interval = options.log_interval or max(10, plan.updates * plan.accumulation // 20)
+        for scheduler in arguments["schedulers"]:
+            if isinstance(scheduler, WarmupLinearDecay):
+                scheduler.set_total(plan.updates * options.max_epoch)
+        folder, is_first = Path(options.output_dir), not arguments["distributed_option"].dist_rank
+
+        with _atomic_saves():
+            if is_first:
+                (folder / SUMMARY_FILE).unlink(missing_ok=True)
+                if options.resume and (folder / CHECKPOINT_FILE).exists():
+                    _complete_last_epoch(folder, options.best_model_criterion)
+            super().run(**arguments)
+        if is_first:
+            _write_summary(folder, options.best_model_criterion[0], options.max_epoch)
+
+    @staticmethod
+    def resume(checkpoint: Path, model: torch.nn.Module, **arguments: Any) -> None:
+        load_strictly(model, _read_checkpoint(checkpoint)[0], checkpoint)  # for its clearer errors
+        Trainer.resume(checkpoint, model, **arguments)
+
+    @classmethod
+    def train_one_epoch(cls, **arguments: Any) -> bool:
+        epoch, rank = arguments["reporter"].get_epoch(), arguments["distributed_option"].dist_rank or 0
+        # ESPnet gives all devices one seed, and so the same dropout and SpecAugment masks.
+        set_all_random_seed(int(digest(arguments["options"].seed, epoch, rank), 16) % 2**32)
+        if super().train_one_epoch(**arguments):
+            raise AacError(f"no update of epoch {epoch} had a finite gradient. Lower lr in optim_conf")
+        return False
+
+
+@contextmanager
+def _atomic_saves() -> Iterator[None]:
+    """`Trainer.run` overwrites its checkpoint in place, and offers no hook around that."""
+    save = torch.save
+
+    def save_atomically(content: dict[str, Any], path: Path) -> None:
+        with atomic_open(path) as stream:
+            save(formats.versioned("checkpoint", content) if path.name == CHECKPOINT_FILE else content, stream)
+
+    with mock.patch.object(torch, "save", save_atomically):
+        yield
+
+
+def _read_checkpoint(path: Path) -> tuple[dict[str, torch.Tensor], Reporter]:
+    checkpoint, reporter = formats.check_version("checkpoint", load_torch_file(path), path), Reporter()
+    reporter.load_state_dict(checkpoint["reporter"])
+    return checkpoint["model"], reporter
+
+
+def _complete_last_epoch(folder: Path, criteria: list[list[str]]) -> None:
+    """The checkpoint is saved first. Write what a kill may have kept from following it."""
+    weights, reporter = _read_checkpoint(folder / CHECKPOINT_FILE)
+    last = folder / f"{reporter.get_epoch()}epoch.pth"
+    if not last.exists():
+        torch.save(weights, last)
+    link(folder / "latest.pth", last.name)
+    for criterion in criteria:
+        if reporter.has(*criterion[:2]):
+            link(folder / best_checkpoint(criterion), f"{reporter.get_best_epoch(*criterion)}epoch.pth")
+
+
+def _write_summary(folder: Path, criterion: list[str], max_epoch: int) -> None:
+    _, reporter = _read_checkpoint(folder / CHECKPOINT_FILE)
+    history = [
+        {f"{phase}.{name}": stats[phase][name] for phase in stats for name in _PLOTTED if name in stats[phase]}
+        for _, stats in sorted(reporter.stats.items())
+    ]
+    best = reporter.get_best_epoch(*criterion)
+    Summary(max_epoch, best, file_digest(folder / f"{best}epoch.pth"), history).save(folder)

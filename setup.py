@@ -1,0 +1,35 @@
+from setuptools import find_packages, setup
+
+setup(
+    name="espnet2_aac",
+    version="0.1.0",
+    description="An ESPnet-style recipe toolkit for automated audio captioning",
+    python_requires=">=3.12",
+    packages=find_packages(include=["espnet2_aac*"]),
+    package_data={"espnet2_aac": ["py.typed", "scoring/templates/*"]},
+    install_requires=[
+        "torch>=2.14,<3",
+        "torchaudio>=2.11,<3",
+        "espnet>=202611,<202700",
+        "transformers>=5.27,<6",
+        "InstructorEmbedding>=1.0.1,<1.1",
+        "openai>=3.76,<4",
+        "aac-metrics>=0.5.4,<0.5.5",  # later ones need a numpy that ESPnet does not accept
+        "kaldiio>=2.18,<3",
+        "sentence-transformers>=6.3,<7",
+        "huggingface_hub>=2.8",
+        "jinja2>=3.1",
+        "matplotlib",
+        "numpy>=2",
+        "py7zr>=1.1",
+        "pyyaml>=6",
+        "requests",
+        "safetensors",
+        "soundfile>=0.13",
+        "soxr>=1",
+        "tensorboard",
+        "tokenizers",
+        "tqdm",
+    ],
+    entry_points={"console_scripts": ["espnet2-aac = espnet2_aac.bin.main:main"]},
+)
