@@ -160,10 +160,10 @@ def check_value(kind: Any, value: Any, where: str) -> Any:
             return None
         return check_value(others[0], value, where) if len(others) == 1 else value
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return build(kind, value, where)
+        return value if isinstance(value, kind) else build(kind, value, where)
     if origin is Literal and value not in options:
         raise AacError(f"{where} must be one of {', '.join(options)}, not {value!r}")
-    if origin is tuple:
+    if origin is tuple and isinstance(value, list | tuple):
         return tuple(value)
     if origin is dict:
         return check_value(dict, {} if value is None else value, where)

@@ -71,6 +71,8 @@ class FluencyDetector:
         from aac_metrics.functional.fer import fer
 
         if new := [text for text in dict.fromkeys(texts) if text not in self._known]:
-            _, errors = fer(new, echecker=self._classifier, echecker_tokenizer=self._tokenizer, device=self._device)
+            _, errors = fer(
+                new, echecker=self._classifier, echecker_tokenizer=self._tokenizer, device=self._device
+            )
             self._known.update(zip(new, (errors["fer"] == 0).tolist(), strict=True))
         return [self._known[text] for text in texts]

@@ -8,6 +8,7 @@ from espnet2_aac.errors import AacError, closest
 
 RELEASED_MODEL = "slseanwu/beats-conformer-bart-audio-captioner"
 FLUENCY_DETECTOR = "echecker_clotho_audiocaps_base"
+PAPER_MIXUPS = 50_000
 
 
 def _require_positive(settings: object, *names: str) -> None:
@@ -162,6 +163,10 @@ class TrainConfig:
             self.freeze_encoder or self.feats_type == "raw", "freeze_encoder: false needs --feats_type raw"
         )
 
+    @property
+    def component_names(self) -> list[str]:
+        return [name for name in (self.encoder, self.postencoder, self.embedder) if name]
+
     @classmethod
     def own_keys(cls) -> list[str]:
         return [f.name for f in fields(cls) if f.name != "trainer"]
@@ -300,7 +305,9 @@ class LlmSettings:
     """How mix-up captions are asked for."""
 
     model: str
-    prompt: str = "Generate a mix of the following two audio captions, and keep the generation under 25 words:"
+    prompt: str = (
+        "Generate a mix of the following two audio captions, and keep the generation under 25 words:"
+    )
     temperature: float | None = None  # None: not sent, as reasoning models need
     max_tokens: int = 2048  # leaves room for thinking
     concurrency: int = 8

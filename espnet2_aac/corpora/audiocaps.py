@@ -8,8 +8,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from espnet2_aac.corpora.survey import Survey
-from espnet2_aac.corpora.table import audio_files
 from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.audio import audio_files
 from espnet2_aac.fileio.captions import clean_caption
 from espnet2_aac.fileio.datadir import Clip, clip_id, write_data_dir
 from espnet2_aac.fileio.tables import read_table
@@ -24,7 +24,9 @@ _ADVICE = (
 )
 
 
-def survey_audiocaps(root: Path) -> Survey:
+def survey_audiocaps(root: Path | None) -> Survey:
+    if root is None:
+        return Survey([f"these settings need AudioCaps, but AUDIOCAPS is not set. {_ADVICE}"])
     try:
         return Survey(sets={"audiocaps_train": (len(_read(root)[0]), 10.0)})
     except AacError as error:
@@ -34,7 +36,9 @@ def survey_audiocaps(root: Path) -> Survey:
 def prepare_audiocaps(root: Path, data_root: Path) -> dict[str, int]:
     """Write `audiocaps_train`, from the captions of at least 6 words whose audio is there."""
     clips, missing, short = _read(root)
-    logger.info("AudioCaps: %d captions under %d words dropped; %d more lack their audio", short, MIN_WORDS, missing)
+    logger.info(
+        "AudioCaps: %d captions under %d words dropped; %d more lack their audio", short, MIN_WORDS, missing
+    )
     note = f"AudioCaps lacks the audio of {missing:,} clips here; {len(clips):,} are used (the authors had 35,000)."
     write_data_dir(data_root / "audiocaps_train", clips, [note] if missing else [])
     return {"audiocaps_train": len(clips)}
@@ -42,7 +46,9 @@ def prepare_audiocaps(root: Path, data_root: Path) -> dict[str, int]:
 
 def _read(root: Path) -> tuple[list[Clip], int, int]:
     """The usable clips, how many lack audio, and how many captions are too short."""
-    table = next((path for depth in ("", "*/", "*/*/") for path in sorted(root.glob(f"{depth}train.csv"))), None)
+    table = next(
+        (path for depth in ("", "*/", "*/*/") for path in sorted(root.glob(f"{depth}train.csv"))), None
+    )
     if table is None:
         raise AacError(f"{root}: no train.csv. {_ADVICE}")
     captions: dict[tuple[str, str], list[str]] = defaultdict(list)

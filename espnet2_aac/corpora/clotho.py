@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from espnet2_aac.corpora.survey import Survey
-from espnet2_aac.corpora.table import audio_files, find_clips
+from espnet2_aac.corpora.table import find_clips
 from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.audio import audio_files
 from espnet2_aac.fileio.captions import Captioned, read_references
 from espnet2_aac.fileio.datadir import Clip, write_data_dir
 from espnet2_aac.fileio.download import Remote, download, remote_size, unpack
@@ -66,7 +67,9 @@ def survey_clotho(root: Path, downloading: bool) -> Survey:
             advice = "Get Clotho v2.1 from https://zenodo.org/record/4783391, unpack it, and set CLOTHO to its folder"
             survey.problems.append(f"{error}. {advice}")
             if downloading or not root.is_dir():
-                return Survey(survey.problems, sets={f"clotho_{s}": (n, _MEAN_SECONDS) for s, n in CLIPS.items()})
+                return Survey(
+                    survey.problems, sets={f"clotho_{s}": (n, _MEAN_SECONDS) for s, n in CLIPS.items()}
+                )
         survey.sets[f"clotho_{split}"] = (count, _MEAN_SECONDS)
     return survey
 
@@ -109,5 +112,7 @@ def _test_rows(table: Path | None, audio: Path) -> list[Captioned]:
     if table is None:
         return [Captioned(path.name, (), str(audio)) for path in audio_files(audio)]
     # The metadata are ISO-8859-1. So decoded, a byte-order mark becomes letters before the first column.
-    rows = read_table(table, lambda columns: "file_name" in "".join(columns[:1]), "the column file_name", "latin-1")
+    rows = read_table(
+        table, lambda columns: "file_name" in "".join(columns[:1]), "the column file_name", "latin-1"
+    )
     return [Captioned(next(iter(row.cells.values())), (), row.where) for row in rows]

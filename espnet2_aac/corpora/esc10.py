@@ -13,9 +13,8 @@ import soxr
 
 from espnet2_aac.corpora.scenes import AT_ONCE, IN_A_ROW, SINGLE, Scene, Sound, write_scenes
 from espnet2_aac.corpora.survey import Survey
-from espnet2_aac.corpora.table import audio_files
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.audio import read_audio
+from espnet2_aac.fileio.audio import audio_files, read_audio
 from espnet2_aac.fileio.download import Remote, download, remote_size, unpack
 
 # GitHub's archives of a commit are not the same bytes every time, so the commit stands in for a checksum.
@@ -54,7 +53,9 @@ def survey_esc10(root: Path, downloading: bool) -> Survey:
         else:
             _recordings(root)
     except AacError as error:
-        survey.problems.append(f"{error}. Clone https://github.com/karolpiczak/ESC-10 and set ESC10 to its folder")
+        survey.problems.append(
+            f"{error}. Clone https://github.com/karolpiczak/ESC-10 and set ESC10 to its folder"
+        )
     return survey
 
 

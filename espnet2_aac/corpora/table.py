@@ -1,27 +1,15 @@
 """Any corpus that is a table of captions and a folder of audio."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from espnet2_aac.errors import AacError, closest
-from espnet2_aac.fileio.audio import AUDIO_SUFFIXES
+from espnet2_aac.fileio.audio import audio_files
 from espnet2_aac.fileio.captions import Captioned, NameIndex, read_references
 from espnet2_aac.fileio.datadir import Clip, clip_id, write_data_dir
 from espnet2_aac.text import normalize_caption
 
 _MOST_REPORTED = 5
-
-
-def audio_files(folder: Path) -> Iterator[Path]:
-    """Every audio file under `folder`, in a fixed order, without the `._*` files that macOS leaves."""
-    visited = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        visited.add(os.path.realpath(parent))
-        folders[:] = sorted(name for name in folders if os.path.realpath(Path(parent, name)) not in visited)
-        for name in sorted(names):
-            if name.lower().endswith(AUDIO_SUFFIXES) and not name.startswith("._"):
-                yield Path(parent, name)
 
 
 def find_clips(rows: Sequence[Captioned], audio_dir: Path, scope: str) -> list[Clip]:
@@ -40,14 +28,16 @@ def find_clips(rows: Sequence[Captioned], audio_dir: Path, scope: str) -> list[C
     clips: dict[str, Clip] = {}
     for row, name in zip(rows, filter(None, found), strict=True):
         if name in clips:
-            raise AacError(f"{row.where}: {row.name!r} and {clips[name].name!r} name the same file; use one form")
+            raise AacError(
+                f"{row.where}: {row.name!r} and {clips[name].name!r} name the same file; use one form"
+            )
         if wordless := [caption for caption in row.captions if not normalize_caption(caption)]:
             raise AacError(f"{row.where}: the caption {wordless[0]!r} of {row.name!r} has no word")
         clips[name] = Clip(clip_id(name, scope), audio_dir / name, name, row.captions)
     return list(clips.values())
 
 
-def prepare_table(table: Path, audio_dir: Path, data_dir: Path) -> list[Clip]:
+def prepare_table(table: Path, audio_dir: Path, data_dir: Path) -> dict[str, int]:
     clips = find_clips(read_references(table), audio_dir, data_dir.resolve().name)
     write_data_dir(data_dir, clips)
-    return clips
+    return {str(data_dir): len(clips)}

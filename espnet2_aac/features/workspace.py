@@ -26,11 +26,14 @@ class Workspace:
     def data(self, name: str) -> Path:
         return self.root / "data" / name
 
+    def audio_dir(self, name: str, sample_rate: int) -> Path:
+        return self.root / "dump" / "raw" / str(sample_rate) / name
+
     def audio(self, name: str, sample_rate: int | None = None) -> AudioDump[Any]:
         """By default at the rate of the config's encoder."""
         rate = sample_rate or self.pretrained.encoder.sample_rate
         if (name, rate) not in self._audio:
-            data, folder = self.data(name), self.root / "dump" / "raw" / str(rate) / name
+            data, folder = self.data(name), self.audio_dir(name, rate)
             self._audio[name, rate] = (
                 MixedAudio(data, folder, self.audio(read_source_set(data), rate))
                 if is_mixup_dir(data)
@@ -51,7 +54,9 @@ class Workspace:
     def existing_features(self, name: str) -> FeatureDump:
         """The set's dump, in whichever of its two forms it was made."""
         lossless = self.features(name, lossless=True)
-        return lossless if all(map(lossless.is_done, lossless.shards)) else self.features(name, lossless=False)
+        return (
+            lossless if all(map(lossless.is_done, lossless.shards)) else self.features(name, lossless=False)
+        )
 
     @cached_property
     def embeddings(self) -> EmbeddingCache:

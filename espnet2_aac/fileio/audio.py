@@ -4,6 +4,7 @@ import hashlib
 import io
 import itertools
 import math
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from espnet2_aac.fileio.atomic import write_bytes
 
 type Wave = NDArray[np.float32]
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
+_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
 MIN_SECONDS = 0.2
 MAX_CLIP_SECONDS = 600  # of a clip in a corpus; `read_windows` has no limit
 MAX_SAMPLE_RATE = 768_000
@@ -34,6 +35,17 @@ class Window:
     start: float  # seconds
     end: float
     wave: Wave
+
+
+def audio_files(folder: Path) -> Iterator[Path]:
+    """Every audio file under `folder`, in a fixed order, without the `._*` files that macOS leaves."""
+    visited = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        folders[:] = sorted(name for name in folders if os.path.realpath(Path(parent, name)) not in visited)
+        for name in sorted(names):
+            if name.lower().endswith(_SUFFIXES) and not name.startswith("._"):
+                yield Path(parent, name)
 
 
 def read_audio(path: Path, sample_rate: int, span: tuple[float, float] | None = None) -> Wave:
@@ -69,7 +81,9 @@ def conform(wave: Wave, sample_rate: int, wanted_rate: int, name: object) -> Wav
     if not 1000 <= sample_rate <= MAX_SAMPLE_RATE:
         raise AacError(f"{name}: a sample rate of {sample_rate} Hz is outside 1,000 to {MAX_SAMPLE_RATE:,}")
     if len(wave) < MIN_SECONDS * sample_rate:
-        raise AacError(f"{name}: too short: {len(wave) / sample_rate:.3f} s, where {MIN_SECONDS} s is the least")
+        raise AacError(
+            f"{name}: too short: {len(wave) / sample_rate:.3f} s, where {MIN_SECONDS} s is the least"
+        )
     if not np.isfinite(wave).all():
         raise AacError(f"{name}: holds samples that are NaN or infinite")
     return wave if sample_rate == wanted_rate else soxr.resample(wave, sample_rate, wanted_rate)

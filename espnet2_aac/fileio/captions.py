@@ -12,7 +12,18 @@ from espnet2_aac.fileio.tables import Row, format_csv, read_table
 from espnet2_aac.text import MAX_CAPTION_CHARACTERS
 
 # In order of preference, where a table has several.
-_NAME_COLUMNS = ("file_name", "filename", "fname", "file", "audio_file", "audio", "path", "youtube_id", "name", "id")
+_NAME_COLUMNS = (
+    "file_name",
+    "filename",
+    "fname",
+    "file",
+    "audio_file",
+    "audio",
+    "path",
+    "youtube_id",
+    "name",
+    "id",
+)
 _REFERENCE_COLUMNS = r"(caption|reference|description|text)s?_?\d*"
 _CANDIDATE_COLUMNS = ("caption_predicted", "cands", "candidate", "prediction", "caption", "text")
 
@@ -68,7 +79,11 @@ def read_candidates(path: Path) -> list[Captioned]:
         "the columns file_name and caption_predicted",
     )
     return [
-        Captioned(_name(row), (clean_caption(row.cells[_first(_CANDIDATE_COLUMNS, row.cells)], row.where),), row.where)
+        Captioned(
+            _name(row),
+            (clean_caption(row.cells[_first(_CANDIDATE_COLUMNS, row.cells)], row.where),),
+            row.where,
+        )
         for row in rows
     ]
 

@@ -6,8 +6,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from espnet2_aac.errors import AacError, first_line
 
@@ -15,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 _OTHER_FRAMEWORKS = ["*.onnx", "onnx/*", "openvino/*", "*.h5", "*.msgpack", "*.ot", "*.md", ".gitattributes"]
 _PICKLED_WEIGHTS = ["pytorch_model*"]
+_FILE_SUFFIXES = (".pt", ".pth", ".zip", ".json", ".ckpt", ".bin")
 
 _deferring = ContextVar("deferring", default=False)
 
@@ -54,41 +58,58 @@ def fetch(source: str, files: Sequence[str] | None = None, repo_type: str = "mod
     local = Path(source).expanduser()
     if local.exists():
         return local
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source) or local.suffix in (".pt", ".pth", ".zip", ".json"):
+    if not _is_hub_id(source):
         raise AacError(f"{source}: no such file or folder")
-
-    import huggingface_hub as hub
-
-    def snapshot(ignore: list[str], **options: Any) -> Any:
-        patterns = list(files) if files else None
-        return hub.snapshot_download(
-            source, repo_type=repo_type, allow_patterns=patterns, ignore_patterns=ignore, **options
-        )
-
-    # Pickled weights are fetched only where there are no safetensors. The hub refuses an unfinished snapshot.
-    for ignore, wanted in ([], files or ["pytorch_model*"]), (_PICKLED_WEIGHTS, ["*.safetensors"]):
-        with suppress(OSError):
-            cached = Path(snapshot(_OTHER_FRAMEWORKS + ignore, local_files_only=True))
-            if any(any(cached.glob(pattern)) for pattern in wanted) and not (files and ignore):
-                return cached
     try:
-        with hub.utils.disable_progress_bars():
-            names = hub.list_repo_files(source, repo_type=repo_type)
-            both_kinds = any(re.fullmatch(r"[^/]+\.safetensors", name) for name in names) and not files
-            ignore = _OTHER_FRAMEWORKS + (_PICKLED_WEIGHTS if both_kinds else [])
-            size = sum(file.file_size or 0 for file in snapshot(ignore, dry_run=True) if file.will_download)
-            if size:
-                announce(source, size)
-            if not sys.stderr.isatty():
-                return Path(snapshot(ignore))
-        return Path(snapshot(ignore))
+        return cached(source, files, repo_type) or _download(source, files, repo_type)
     except DownloadDeferred:
         raise
     except Exception as error:  # the hub's own errors and those of its HTTP client share no base class
         if isinstance(error, OSError) and error.errno:
             raise
         raise AacError(
-            f"{source}: neither a local path nor to be had from the Hugging Face hub ({first_line(error)}). "
-            f"Check the name, or run 'hf download {source} --repo-type {repo_type} --local-dir DIR' "
-            "where there is a network, and name that folder"
+            f"{source}: neither a local path nor to be had from the Hugging Face hub "
+            f"({first_line(error)[:80].strip(' .')}). Check the name, or run 'hf download {source} --repo-type "
+            f"{repo_type} --local-dir DIR' where that works, and name the folder"
         ) from error
+
+
+def cached(source: str, files: Sequence[str] | None = None, repo_type: str = "model") -> Path | None:
+    """The snapshot in the local cache. The hub's client refuses one whose download did not finish."""
+    attempts = [([], files)] if files else [([], _PICKLED_WEIGHTS), (_PICKLED_WEIGHTS, ["*.safetensors"])]
+    for ignore, wanted in attempts if _is_hub_id(source) else ():
+        with suppress(OSError):
+            folder = Path(_snapshot(source, files, repo_type, ignore, local_files_only=True))
+            if any(any(folder.glob(pattern)) for pattern in wanted):
+                return folder
+    return None
+
+
+def _download(source: str, files: Sequence[str] | None, repo_type: str) -> Path:
+    import huggingface_hub as hub
+
+    # Pickled weights are fetched only where there are no safetensors.
+    names = hub.list_repo_files(source, repo_type=repo_type)
+    has_both = not files and any(re.fullmatch(r"[^/]+\.safetensors", name) for name in names)
+    snapshot = partial(_snapshot, source, files, repo_type, _PICKLED_WEIGHTS if has_both else [])
+    announce(source, sum(file.file_size or 0 for file in snapshot(dry_run=True) if file.will_download))
+    return Path(snapshot(tqdm_class=tqdm if sys.stderr.isatty() else None))
+
+
+def _snapshot(
+    source: str, files: Sequence[str] | None, repo_type: str, ignore: list[str], **options: Any
+) -> Any:
+    import huggingface_hub as hub
+
+    wanted = list(files) if files else None
+    return hub.snapshot_download(
+        source,
+        repo_type=repo_type,
+        allow_patterns=wanted,
+        ignore_patterns=_OTHER_FRAMEWORKS + ignore,
+        **options,
+    )
+
+
+def _is_hub_id(source: str) -> bool:
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)) and not source.endswith(_FILE_SUFFIXES)

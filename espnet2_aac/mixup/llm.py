@@ -17,8 +17,6 @@ from espnet2_aac.mixup.replies import MAX_WORDS, Reply, judge_reply
 from espnet2_aac.progress import progress
 from espnet2_aac.settings import LlmSettings
 
-
-
 _REPLIES_BEFORE_GIVING_UP = 40  # fewer would stop good runs by chance
 _CHARACTERS_PER_TOKEN = 4
 _CHAT_OVERHEAD_TOKENS = 8
@@ -99,7 +97,9 @@ class Generator:
 
     def _judge(self, records: list[Record]) -> None:
         verdicts = [
-            judge_reply(Reply(**{field.name: record[field.name] for field in fields(Reply)}), record["sources"])
+            judge_reply(
+                Reply(**{field.name: record[field.name] for field in fields(Reply)}), record["sources"]
+            )
             for record in records
         ]
         usable = [caption for caption, reason in verdicts if reason is None]

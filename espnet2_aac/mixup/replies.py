@@ -17,7 +17,9 @@ _LABEL = re.compile(
     re.IGNORECASE,
 )
 _WORD_COUNT = re.compile(r"\s*[(\[](?:\d+ words|word count:? \d+)[)\]]\.?\Z", re.IGNORECASE)
-_LIST_ITEM = re.compile(r"(?:^|[.;!] )(?:[-*•–]|\d+[.)]|(?:audio |caption |clip )+\d+:)\s", re.IGNORECASE | re.MULTILINE)
+_LIST_ITEM = re.compile(
+    r"(?:^|[.;!] )(?:[-*•–]|\d+[.)]|(?:audio |caption |clip )+\d+:)\s", re.IGNORECASE | re.MULTILINE
+)
 _REFUSAL = re.compile(
     r"\b(?:i(?: am|m)? (?:sorry|unable|not able|cannot|cant|wont|apologi[sz]e|dont have|do not have)"
     r"|as an? (?:ai|language model)|please provide)\b|^(?:sorry|unfortunately)\b"

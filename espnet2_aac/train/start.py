@@ -15,13 +15,21 @@ from espnet2_aac.store.trained import TrainedModel
 def load_start(source: str, pretrained: Pretrained) -> TrainedModel:
     """Refuses also what tensor shapes do not show, such as other heads, another stride or another encoder."""
     config = pretrained.config
-    own_names = [config.encoder, config.postencoder, config.embedder]
-    trained = load_model(source, allow_import=[name for name in own_names if name])
+    trained = load_model(source, allow_import=config.component_names)
     theirs, ours = _shape(trained.card.architecture), _shape(pretrained.architecture)
-    if misfits := [f"{key}: {value} (the config: {ours.get(key)})" for key, value in theirs.items() if ours.get(key) != value]:
+    if misfits := [
+        f"{key}: {value} (the config: {ours.get(key)})"
+        for key, value in theirs.items()
+        if ours.get(key) != value
+    ]:
         raise AacError(f"{source}: does not fit the config. It has " + "; ".join(misfits))
-    same_network = (trained.card.encoder.name, trained.card.encoder.conf) == (config.encoder, pretrained.encoder.conf)
-    if trained.card.encoder.digest != pretrained.encoder.digest and (config.freeze_encoder or not same_network):
+    same_network = (trained.card.encoder.name, trained.card.encoder.conf) == (
+        config.encoder,
+        pretrained.encoder.conf,
+    )
+    if trained.card.encoder.digest != pretrained.encoder.digest and (
+        config.freeze_encoder or not same_network
+    ):
         raise AacError(
             f"{source}: was trained on the features of another encoder, or of other weights, than the config's "
             f"({config.encoder} {config.encoder_conf}). Set encoder and encoder_conf to the model's own; "
@@ -36,6 +44,8 @@ def _shape(architecture: Architecture) -> Conf:
     """Every setting that the weights depend on, with defaults filled in."""
     parameters = inspect.signature(POSTENCODERS.get_class(architecture.postencoder)).parameters.values()
     conf = asdict(architecture)
-    conf["postencoder_conf"] = {p.name: p.default for p in parameters if p.default is not p.empty} | conf["postencoder_conf"]
+    conf["postencoder_conf"] = {p.name: p.default for p in parameters if p.default is not p.empty} | conf[
+        "postencoder_conf"
+    ]
     conf["model_conf"]["downsample_kernel"] = architecture.model_conf.kernel
     return {key: value for key, value in flatten(conf).items() if not key.endswith("dropout")}

@@ -1,0 +1,8 @@
+# shellcheck shell=bash
+# Where the corpora are. The environment overrides these, and `downloads` means fetch it. They are only read.
+
+: "${CLOTHO:=downloads}"         # Clotho v2.1, unpacked
+: "${AUDIOCAPS:=}"               # your own copy, with train.csv; optional
+: "${CLOTHO_MIXUPS:=downloads}"  # clotho_development_chatgpt_mixups.json
+: "${ESC10:=downloads}"          # a clone of ESC-10
+: "${BEATS:=downloads}"          # Microsoft's .pt file; by default, the same weights from the authors' release

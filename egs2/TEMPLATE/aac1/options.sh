@@ -1,0 +1,52 @@
+# shellcheck shell=bash disable=SC2034
+# The options of run.sh, with their defaults. A recipe's run.sh, then --config files, then the command line
+# change them. --stop-stage and --stop_stage are the same.
+
+## Running
+stage=1                  # the first stage to run
+stop_stage=12            # the last
+workdir=.                # holds downloads/, data/, dump/ and exp/
+tag=                     # names exp/<tag>; by default after aac_config
+ngpu=1                   # GPUs for training; above 0, stages 4 to 7 use one too
+nj=                      # parallel jobs of one thread in stages 3, 4 and 7; by default the cores, up to 8
+inference_nj=            # the same in stage 10; by default nj, or 1 on a GPU
+num_threads=             # threads of a job that runs alone, such as training; by default the cores, up to 8
+gpu_inference=           # true or false: a GPU in stages 10 and 11; by default if ngpu is above 0
+
+## Data
+train_set=               # fine-tuned on, and the source of the mix-ups
+valid_set=               # chooses the checkpoint and the reranking weights
+test_sets=               # decoded and scored
+pretrain_sets=           # pre-trained on, beside the mix-ups
+
+## Mix-ups
+mixup_source=rule        # published, llm, rule or none
+mixup_count=50000        # how many; of the published ones, at most so many
+mixup_fluency=true       # filter published and LLM captions with FENSE's detector
+mixup_args=              # for the LLM, such as "--model NAME --concurrency 16"
+
+## Training
+aac_config=conf/train.yaml          # the model and its pre-training
+aac_args=                           # laid over it, such as "--max_epoch 20 --optim_conf lr=1e-4"
+finetune_config=conf/finetune.yaml  # what differs in fine-tuning
+finetune_args=                      # laid over it
+feats_type=                         # dumped (the default), or raw: the encoder runs in the loop
+pretrained_model=                   # fine-tune this model, and skip stages 6 to 8
+
+## Decoding and scoring
+inference_config=conf/decode.yaml   # how to decode and rerank
+inference_args=                     # laid over it, such as "--method beam" or "--tune_rerank true"
+inference_tag=                      # names exp/<tag>/decode/<inference_tag>; by default after inference_config
+inference_aac_model=                # a checkpoint of stage 9, such as 3epoch.pth; or any model, and skip stages 3 to 9
+metrics=                            # only these, such as "bleu cider_d"; by default all that can be computed
+
+## Submission
+submission_set=                            # the set to caption for DCASE
+submission_tags=                           # up to four experiments; by default this one
+submission_label=Lastname_Institute_task6  # the systems are numbered after it
+submission_template=                       # this year's meta YAML, filled in with your details
+submission_report=                         # the technical report, a PDF
+
+## Ablation
+other_encoder_args=      # what ablation.sh lays over aac_config for its rows with another encoder
+variant=                 # set by ablation.sh

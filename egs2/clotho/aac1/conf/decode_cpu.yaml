@@ -1,0 +1,2 @@
+# The paper's decoding, without the download of FENSE's detector.
+fluency: false

@@ -1,0 +1,28 @@
+"""Stage 1, where the GPU jobs will run: are there enough GPUs, and do they compute?"""
+
+from collections.abc import Sequence
+
+from espnet2_aac.bin.command import command, new_parser
+from espnet2_aac.errors import AacError, first_line
+
+
+@command()
+def main(words: Sequence[str] | None = None) -> None:
+    parser = new_parser("check-gpu", __doc__)
+    parser.add_argument("count", type=int)
+    count = parser.parse_args(words).count
+
+    import torch
+
+    way_out = "On a cluster, choose Slurm in cmd.sh. To use the CPU, give --ngpu 0"
+    if (found := torch.cuda.device_count()) < count:
+        raise AacError(f"{count} asked for, and PyTorch finds {found}. {way_out}")
+    try:
+        for index in range(count):
+            torch.ones(8, device=f"cuda:{index}").sum().item()
+    except RuntimeError as error:
+        raise AacError(f"this PyTorch cannot use the GPU ({first_line(error)}). {way_out}") from error
+
+
+if __name__ == "__main__":
+    main()

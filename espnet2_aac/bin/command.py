@@ -1,0 +1,56 @@
+"""What every command does around its own work: logging, quiet libraries, and errors without tracebacks."""
+
+import argparse
+import atexit
+import gc
+import logging
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from espnet2_aac.errors import reporting_errors
+
+_QUIET_LIBRARIES = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(prog=f"espnet2-aac {name}", description=description, allow_abbrev=False)
+
+
+@contextmanager
+def command() -> Iterator[None]:
+    """Decorates a `main`."""
+    for name, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+    if not sys.warnoptions:
+        for category in DeprecationWarning, FutureWarning:
+            warnings.simplefilter("ignore", category)
+    handler, logger = logging.StreamHandler(), logging.getLogger("espnet2_aac")
+    handler.setFormatter(_Formatter())
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    gc.set_threshold(100_000)  # collecting while torch and transformers are imported costs seconds,
+    atexit.register(gc.freeze)  # and so does collecting them at exit
+    with reporting_errors():
+        try:
+            yield
+            sys.stdout.flush()
+        except BrokenPipeError:
+            os.dup2(
+                os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+            )  # the reader, such as head, is done
+            raise SystemExit(141) from None

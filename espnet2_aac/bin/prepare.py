@@ -1,0 +1,40 @@
+"""Turn a corpus into Kaldi data directories."""
+
+import logging
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from espnet2_aac.bin.command import command, new_parser
+
+logger = logging.getLogger("espnet2_aac")
+
+
+@command()
+def main(words: Sequence[str] | None = None) -> None:
+    parser = new_parser("prepare", __doc__)
+    corpora = parser.add_subparsers(dest="corpus", metavar="CORPUS", required=True)
+    table = corpora.add_parser("table", help="any table of captions with a folder of audio")
+    table.add_argument(
+        "table", type=Path, metavar="CSV", help="file_name, and caption or caption_1, caption_2, ..."
+    )
+    table.add_argument("audio_dir", type=Path, metavar="AUDIO_DIR")
+    table.add_argument("data_dir", type=Path, metavar="DATA_DIR", help="the directory to write")
+    for name in "clotho", "audiocaps", "esc10", "synth":
+        corpus = corpora.add_parser(name, help=f"the sets {name}_*")
+        if name == "synth":
+            corpus.add_argument("--scale", type=float, default=1.0, help="times the usual number of clips")
+        else:
+            corpus.add_argument("root", type=Path, metavar="ROOT", help="the corpus's folder")
+        corpus.add_argument("data_root", type=Path, metavar="DATA_ROOT", help="where its directories go")
+    arguments = vars(parser.parse_args(words))
+
+    name = arguments.pop("corpus")
+    for folder, clips in getattr(import_module(f"espnet2_aac.corpora.{name}"), f"prepare_{name}")(
+        **arguments
+    ).items():
+        logger.info("%s: %d clips", folder, clips)
+
+
+if __name__ == "__main__":
+    main()

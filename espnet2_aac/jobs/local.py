@@ -1,0 +1,44 @@
+"""Jobs as child processes. They stay in the caller's process group, so killing the group ends them all."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from espnet2_aac.errors import MEMORY_ADVICE
+from espnet2_aac.jobs.job import Job
+from espnet2_aac.progress import LINE_VARIABLE, TERMINAL_VARIABLE
+
+
+def run_local(jobs: Sequence[Job]) -> dict[Job, str]:
+    """Run all at once. Returns how each failed job ended."""
+    terminal = {TERMINAL_VARIABLE: os.ttyname(sys.stderr.fileno())} if sys.stderr.isatty() else {}
+    processes: dict[Job, subprocess.Popen[bytes]] = {}
+    try:
+        for line, job in enumerate(jobs):
+            job.start_log()
+            with job.log.open("ab") as log:
+                processes[job] = subprocess.Popen(
+                    job.command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=os.environ | terminal | {LINE_VARIABLE: str(line)},
+                    close_fds=False,  # a job that outlives its run keeps the work folder's lock
+                )
+        return {job: _ending(status) for job, process in processes.items() if (status := process.wait())}
+    finally:
+        for process in processes.values():
+            process.terminate()
+        for process in processes.values():
+            try:
+                process.wait(timeout=10)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+def _ending(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return f"was killed, perhaps for lack of memory. {MEMORY_ADVICE}"
+    return f"was ended by signal {-status}" if status < 0 else f"failed with status {status}"

@@ -1,0 +1,105 @@
+"""The paper's Table 2, and a tenth row for consensus, from the stored n-best lists of four models."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.fingerprint import Fingerprint, digest, signature
+from espnet2_aac.progress import progress
+from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.recipe.reranking import Reranking
+from espnet2_aac.recipe.scoring import evaluate_set
+from espnet2_aac.recipe.step import Fingerprinted
+from espnet2_aac.recipe.variants import variant_of
+from espnet2_aac.scoring import catalog
+from espnet2_aac.settings import RerankWeights
+
+TABLE_FILE, PLOT_FILE = "ABLATION.md", "ablation.png"
+
+_HYBRID = RerankWeights()
+# A row's model, and the weights from which its tuning starts. None is beam search.
+_ROWS: dict[str, tuple[str, RerankWeights | None]] = {
+    "Full model": ("full", _HYBRID),
+    "Decoder reranking only": ("full", RerankWeights(1, 0)),
+    "Encoder reranking only": ("full", RerankWeights(0, 1)),
+    "Beam search": ("full", None),
+    "No mix-ups": ("no_mixup", _HYBRID),
+    "No mix-ups, beam search": ("no_mixup", None),
+    "No embedding loss, beam search": ("no_embedding", None),
+    "Other encoder": ("other_encoder", _HYBRID),
+    "Other encoder, beam search": ("other_encoder", None),
+    "Full model with consensus": ("full", RerankWeights(0.3, 0.7, 0.01)),
+}
+
+
+@dataclass(frozen=True)
+class Ablation(Fingerprinted):
+    """Scored on the first test set."""
+
+    experiment: Experiment
+    device: str = "cpu"
+
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        config = self.experiment.inference
+        inputs = [
+            run
+            if isinstance(run, str)
+            else (
+                run.nbest_digest(self._set),
+                run.clips(self._set),
+                method == "sample" and run.tuning_inputs(),
+            )
+            for (_, method), run in self._runs.items()
+        ]
+        rerankers = signature(config.embedder), config.fluency and signature(config.fluency_detector)
+        value = digest(inputs, rerankers, self.experiment.metrics, catalog.obstacles())
+        return {"": Fingerprint(self.experiment.folder, "ablation", value, (TABLE_FILE, PLOT_FILE))}
+
+    def make(self, part: str) -> None:
+        from espnet2_aac.scoring.ablation_table import Row, write_ablation
+
+        rows, notes = [], self._notes()
+        for name, (model, start) in progress(_ROWS.items(), "rows"):
+            run = self._runs[model, "sample" if start else "beam"]
+            if isinstance(run, str):
+                rows.append(Row(name, None, None))
+                notes.append(f"Not run: {name}: {run}.")
+                continue
+            weights = run.tune(start).weights if start else None
+            captions = [nbest[0].text for nbest in run.ranked(run.scored(self._set), weights or _HYBRID)]
+            rows.append(
+                Row(name, evaluate_set(self.experiment, self._set, run.clips(self._set), captions), weights)
+            )
+        folder = self.experiment.folder
+        write_ablation(
+            folder / TABLE_FILE, folder / PLOT_FILE, f"{self.experiment.tag} on {self._set}", rows, notes
+        )
+
+    @property
+    def _set(self) -> str:
+        return self.experiment.test_sets[0]
+
+    @cached_property
+    def _runs(self) -> dict[tuple[str, str], Reranking | str]:
+        """By model and method: its n-best lists, or why there are none."""
+        runs: dict[tuple[str, str], Reranking | str] = {}
+        for key in dict.fromkeys((model, "sample" if start else "beam") for model, start in _ROWS.values()):
+            try:
+                runs[key] = run = Reranking(variant_of(self.experiment, *key), [self._set], self.device)
+                run.nbest_digest(self._set)
+            except AacError as error:
+                if key[0] == "full":
+                    raise
+                runs[key] = str(error).partition(". Run stage")[0]
+        return runs
+
+    def _notes(self) -> list[str]:
+        experiment = self.experiment
+        notes = {
+            f"Weights are decoder / encoder / consensus, tuned for each model by CIDEr-D on {experiment.valid_set}.": True,
+            f"The other encoder: `{experiment.other_encoder_args}`.": experiment.other_encoder_args,
+            f"There is no AudioCaps, so the model without mix-ups pre-trains on {experiment.train_set} itself, "
+            "for the same number of updates.": not experiment.pretrain_sets,
+            "No fluency filter in reranking.": not experiment.inference.fluency,
+        }
+        return [note for note, holds in notes.items() if holds]

@@ -1,0 +1,111 @@
+"""Stage 6: the captions of the mix-ups, from the published file, from an LLM, or joined by rule."""
+
+import itertools
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.datadir import Clip, read_data_dir
+from espnet2_aac.fileio.fingerprint import Fingerprint, digest, file_digest, signature
+from espnet2_aac.fluency import FluencyDetector
+from espnet2_aac.mixup.mixups import MIXUPS_FILE, Mixup, write_mixup_dir
+from espnet2_aac.mixup.pairs import Pairs
+from espnet2_aac.mixup.published import locate_published, read_published
+from espnet2_aac.mixup.rule import join_by_rule
+from espnet2_aac.progress import progress
+from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.recipe.step import Fingerprinted
+from espnet2_aac.settings import PAPER_MIXUPS
+
+logger = logging.getLogger(__name__)
+
+_SEED = 0
+
+
+@dataclass(frozen=True)
+class Mixups(Fingerprinted):
+    experiment: Experiment
+    device: str = "cpu"
+
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        experiment = self.experiment
+        if not experiment.mixup_sets:
+            return {}
+        clips = [(clip.id, clip.name, clip.captions) for clip in self._clips()]
+        published = experiment.mixup_source == "published" and file_digest(
+            locate_published(experiment.mixup_file)
+        )
+        value = digest(
+            experiment.train_set, clips, experiment.mixup_count, published, signature(self._detector)
+        )
+        return {"": Fingerprint(self._folder, "mixups", value, (MIXUPS_FILE, "captions"))}
+
+    def require(self) -> None:
+        if self.pending():
+            raise AacError(f"{self._folder}: missing, or made with other settings or data. Run stage 6 first")
+
+    def make(self, part: str) -> None:
+        source = self.experiment.mixup_source
+        mixups, notes = {"published": self._published, "llm": self._from_llm, "rule": self._by_rule}[source]()
+        if len(mixups) < 0.98 * PAPER_MIXUPS or len(mixups) > PAPER_MIXUPS:
+            notes.append(f"{len(mixups):,} mix-ups, not the paper's {PAPER_MIXUPS:,}.")
+        if source != "rule" and self._detector is None:
+            notes.append("No fluency filter on the mix-ups' captions.")
+        write_mixup_dir(self._folder, self.experiment.train_set, mixups, notes)
+        logger.info("%s: %d mix-ups. %s", self._folder, len(mixups), " ".join(notes))
+
+    @property
+    def _folder(self) -> Path:
+        return self.experiment.workspace.data(self.experiment.mixup_sets[0])
+
+    @property
+    def _detector(self) -> str | None:
+        filtered = self.experiment.mixup_fluency and self.experiment.mixup_source != "rule"
+        return self.experiment.inference.fluency_detector if filtered else None
+
+    def _clips(self) -> list[Clip]:
+        return read_data_dir(self.experiment.workspace.data(self.experiment.train_set))
+
+    def _by_rule(self) -> tuple[list[Mixup], list[str]]:
+        pairs = Pairs(self._clips(), _SEED)
+        pairs.require(self.experiment.mixup_count, f"--mixup_count, for {self.experiment.train_set}")
+        notes = ["The mix-ups' captions are joined by a rule, not written by an LLM."]
+        return join_by_rule(pairs, self.experiment.mixup_count), notes
+
+    def _published(self) -> tuple[list[Mixup], list[str]]:
+        mixups, left_out = read_published(locate_published(self.experiment.mixup_file), self._clips())
+        notes = [
+            f"{count:,} published mix-ups are left out: they {reason}." for reason, count in left_out.items()
+        ]
+        mixups = mixups[: self.experiment.mixup_count]
+        if self._detector is not None:
+            is_fluent, total = FluencyDetector(self._detector, self.device), len(mixups)
+            chunks = progress(list(itertools.batched(mixups, 256)), "fluency")
+            mixups = [
+                m
+                for chunk in chunks
+                for m in itertools.compress(chunk, is_fluent([m.caption for m in chunk]))
+            ]
+            logger.info("The fluency detector rejects %d of %d mix-ups", total - len(mixups), total)
+            if not mixups:
+                raise AacError(f"the fluency detector {self._detector} rejects every mix-up")
+        return mixups, notes
+
+    def _from_llm(self) -> tuple[list[Mixup], list[str]]:
+        from espnet2_aac.mixup.generate import generate_mixups
+        from espnet2_aac.mixup.llm import summary
+
+        experiment = self.experiment
+        assert experiment.llm is not None
+        data, output = experiment.workspace.data(experiment.train_set), self._folder / "generated.jsonl"
+        journal = generate_mixups(data, output, experiment.mixup_count, _SEED, experiment.llm, self._detector)
+        logger.info(summary(journal))
+        records = sorted(journal.accepted[: experiment.mixup_count], key=lambda record: record["id"])
+        models = ", ".join(sorted({Path(record["model"]).name for record in records}))
+        notes = [f"The mix-ups' captions were written by {models}, not taken from the published set."]
+        if self._detector is not None and (
+            unchecked := sum(not record["fluency_checked"] for record in records)
+        ):
+            notes.append(f"{unchecked:,} mix-ups date from a run without the fluency filter.")
+        return [Mixup(record["id"], record["caption"], tuple(record["clips"])) for record in records], notes

@@ -1,0 +1,149 @@
+"""Stages 8 and 9: what `aac_train` is to do, and whether it may go on from what is there."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import yaml
+
+from espnet2_aac.config import Conf, flatten
+from espnet2_aac.errors import AacError
+from espnet2_aac.features.workspace import Workspace
+from espnet2_aac.fileio import formats
+from espnet2_aac.fileio.atomic import write_text
+from espnet2_aac.fileio.fingerprint import digest, file_digest, signature
+from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.recipe.mixups import Mixups
+from espnet2_aac.settings import RESUMABLE_OPTIONS, TrainConfig
+from espnet2_aac.store.card import TOKENIZER_FILE
+from espnet2_aac.train.examples import collect_examples
+from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, best_checkpoint, read_summary
+
+logger = logging.getLogger(__name__)
+
+_SETTINGS_FILE = "settings.json"
+# Compared by what they load, so that a checkpoint can be moved.
+_BY_CONTENT = ("encoder_conf", "tokenizer")
+
+
+@dataclass(frozen=True)
+class Training:
+    experiment: Experiment
+    stage: Literal["pretrain", "finetune"]
+
+    @property
+    def folder(self) -> Path:
+        return self.experiment.folder / self.stage
+
+    @property
+    def config(self) -> TrainConfig:
+        return self.experiment.pretrain if self.stage == "pretrain" else self.experiment.finetune
+
+    @property
+    def is_needed(self) -> bool:
+        return self.experiment.pretrains if self.stage == "pretrain" else self.experiment.trains
+
+    @property
+    def sets(self) -> list[str]:
+        """With nothing else to pre-train on, the training set serves."""
+        experiment = self.experiment
+        extra = [*experiment.pretrain_sets, *experiment.mixup_sets] if self.stage == "pretrain" else []
+        return extra or [experiment.train_set]
+
+    def check_config(self) -> None:
+        """The part of the check that needs no data, so that it can come before any stage."""
+        if self.is_needed:
+            self._refuse_changes(self._config_settings())
+
+    def pending(self) -> int:
+        """Also writes `train.yaml`, the complete config that `aac_train` is started with."""
+        if not self.is_needed:
+            return 0
+        settings = self._config_settings() | self._input_settings()
+        self._set_aside_if_outdated(settings)
+        self._refuse_changes(settings)
+        summary, best = (
+            read_summary(self.folder),
+            best_checkpoint(self.config.trainer["best_model_criterion"][0]),
+        )
+        if summary and summary.max_epoch == settings["max_epoch"] and (self.folder / best).exists():
+            return 0
+        (self.folder / SUMMARY_FILE).unlink(missing_ok=True)
+        formats.save("training", self.folder / _SETTINGS_FILE, settings)
+        write_text(self.folder / "train.yaml", yaml.safe_dump(self._train_conf(), sort_keys=False))
+        if self.stage == "pretrain" and "audiocaps_train" not in self.sets:
+            logger.info("No AudioCaps: pre-training uses %s alone", " and ".join(self.sets))
+        return 1
+
+    def _train_conf(self) -> Conf:
+        start = self.experiment.pretrained_model or str(self.experiment.folder / "pretrain")
+        return {
+            "output_dir": str(self.folder),
+            "workdir": self.experiment.workdir,
+            "train_set": self.sets,
+            "valid_set": self.experiment.valid_set,
+            "pretrained_model": start if self.stage == "finetune" else None,
+            "resume": True,
+            **self.config.to_conf(),
+        }
+
+    def _config_settings(self) -> Conf:
+        ignored = {*RESUMABLE_OPTIONS, *_BY_CONTENT} - {"max_epoch"}
+        conf = {key: value for key, value in self.config.to_conf().items() if key not in ignored}
+        return flatten(conf) | {"the sets": [*self.sets, self.experiment.valid_set]}
+
+    def _input_settings(self) -> Conf:
+        experiment, workspace = self.experiment, Workspace(Path(self.experiment.workdir), self.config)
+        if self.stage == "pretrain":
+            Mixups(experiment).require()
+        examples = collect_examples(workspace, [*self.sets, experiment.valid_set])
+        settings = {
+            "the encoder": workspace.pretrained.encoder_id,
+            "the tokenizer": file_digest(workspace.pretrained.tokenizer_dir / TOKENIZER_FILE),
+            "the data": digest([(example.id, example.digest, example.captions) for example in examples]),
+        }
+        if self.stage == "pretrain":
+            return settings
+        if experiment.pretrained_model:
+            return settings | {"pretrained_model": digest(signature(experiment.pretrained_model))}
+        pretraining = Training(experiment, "pretrain")
+        pretraining.check_config()
+        if (summary := read_summary(pretraining.folder)) is None:
+            raise AacError(f"{pretraining.folder}: pre-training has not finished. Run stage 8 first")
+        return settings | {"pretrained_model": None, "the start": summary.digest}
+
+    def _recorded_settings(self) -> Conf:
+        """Empty until an epoch has finished, since before that there is nothing to lose."""
+        has_work = (self.folder / CHECKPOINT_FILE).exists() or (self.folder / SUMMARY_FILE).exists()
+        path = self.folder / _SETTINGS_FILE
+        return formats.load("training", path) if has_work and path.exists() else {}
+
+    def _set_aside_if_outdated(self, settings: Conf) -> None:
+        """Longer pre-training was asked for, so fine-tuning starts again. The old run is kept."""
+        recorded = self._recorded_settings()
+        if "the start" in recorded and recorded["the start"] != settings.get(
+            "the start", recorded["the start"]
+        ):
+            kept = self.folder.with_name(f"finetune.from-{recorded['the start'][:8]}")
+            self.folder.rename(kept)
+            logger.info(
+                "Pre-training has a new best epoch, so fine-tuning starts again; the old run is in %s", kept
+            )
+
+    def _refuse_changes(self, settings: Conf) -> None:
+        recorded = self._recorded_settings()
+        changes = [
+            f"{key} has changed"
+            if key.startswith("the ")
+            else f"{key} was {recorded.get(key)} and is now {settings.get(key)}"
+            for key in recorded | settings
+            if recorded and recorded.get(key) != settings.get(key)
+            if key in settings or not key.startswith(("the ", "pretrained_model"))
+            if key != "max_epoch" or settings[key] < recorded[key]
+        ]
+        if changes:
+            raise AacError(
+                f"{self.folder}: was trained with other settings: {'; '.join(changes)}. Give a new --tag to train "
+                "beside it, or delete that folder. Only a higher max_epoch resumes a run"
+            )

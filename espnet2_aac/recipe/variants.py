@@ -1,0 +1,48 @@
+"""The four models of the paper's ablation, as changes to an experiment."""
+
+from dataclasses import replace
+
+from espnet2_aac.config import Conf, merge, parse_overrides
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.datadir import read_captions
+from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.settings import RerankWeights, TrainConfig
+
+
+def variant_of(experiment: Experiment, model: str, method: str) -> Experiment:
+    """`model` is full, no_mixup, no_embedding or other_encoder; `method` is sample or beam."""
+    if not experiment.pretrains or not experiment.mixup_sets or experiment.pretrain.embedder is None:
+        raise AacError(
+            "the ablation starts from a full model: one that is pre-trained here, with mix-ups and an embedder"
+        )
+    inference = replace(experiment.inference, method=method, rerank_conf=RerankWeights(), tune_rerank=False)  # type: ignore[arg-type]
+    # The experiment's own n-best lists are shared where they serve.
+    tag = experiment.inference_tag + ("" if method == experiment.inference.method else f"_{method}")
+    decoded = replace(experiment, inference=inference, inference_tag=tag)
+    if model == "full":
+        return decoded
+    variant = replace(decoded, tag=f"{experiment.tag}_{model}")
+    if model == "no_embedding":
+        return _changed(variant, {"embedder": None})
+    if model == "other_encoder":
+        if not experiment.other_encoder_args:
+            raise AacError("the recipe names no other encoder; give one with --other_encoder_args")
+        return _changed(variant, parse_overrides(experiment.other_encoder_args, "--other_encoder_args"))
+    if model != "no_mixup":
+        raise AacError(f"unknown variant {model!r}")
+    if not experiment.pretrain_sets:  # then on the training set, for as many updates as the mix-ups gave
+        mixups = (
+            len(read_captions(experiment.workspace.data(experiment.mixup_sets[0]))) or experiment.mixup_count
+        )
+        variant = replace(
+            variant, pretrain=replace(variant.pretrain, epoch_clips=variant.pretrain.epoch_clips or mixups)
+        )
+    return replace(variant, mixup_source="none")
+
+
+def _changed(experiment: Experiment, changes: Conf) -> Experiment:
+    pretrain, finetune = (
+        TrainConfig.from_conf(merge(config.to_conf(), changes), "--other_encoder_args")
+        for config in (experiment.pretrain, experiment.finetune)
+    )
+    return replace(experiment, pretrain=pretrain, finetune=finetune)

@@ -1,0 +1,1 @@
+"""Metrics, their confidence intervals, reports, and the DCASE submission."""

@@ -1,0 +1,36 @@
+"""For corpora of known sounds: which of them a caption names."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from espnet2_aac.fileio.datadir import read_mapping
+from espnet2_aac.scoring.statistics import Metric, mean_metric, weighted_mean
+from espnet2_aac.text import normalize_caption
+
+
+def sound_metrics(data_dir: Path, ids: Sequence[str], captions: Sequence[str]) -> dict[str, Metric]:
+    """Micro F1, overall and by kind of scene, and the share of clips with exactly the right sounds.
+
+    Empty unless the directory has a file `sounds`, with lines of `<id> <kind> <noun>...`.
+    """
+    if not (data_dir / "sounds").exists():
+        return {}
+    scenes = {key: value.split() for key, value in read_mapping(data_dir / "sounds").items()}
+    nouns = {noun for _, *present in scenes.values() for noun in present}
+    present = [set(scenes[key][1:]) for key in ids]
+    named = [nouns.intersection(normalize_caption(caption).split()) for caption in captions]
+    hits = np.array([2 * len(a & b) for a, b in zip(present, named, strict=True)])
+    sizes = np.array([len(a) + len(b) for a, b in zip(present, named, strict=True)])
+    kinds = np.array([scenes[key][0] for key in ids])
+
+    def f1(counted: np.ndarray, per_clip: list[float] | None = None) -> Metric:
+        statistic = weighted_mean(hits / sizes, sizes * counted)
+        return Metric(float(statistic(np.ones((1, len(ids))))[0]), per_clip, statistic)
+
+    return {
+        "sound_f1": f1(np.ones(len(ids)), (hits / sizes).tolist()),
+        **{f"sound_f1.{kind}": f1(kinds == kind) for kind in dict.fromkeys(kinds.tolist())},
+        "sounds_right": mean_metric(hits == sizes),
+    }

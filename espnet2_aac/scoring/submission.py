@@ -1,0 +1,101 @@
+"""A DCASE package: for each system its output and its meta YAML, and the report if there is one."""
+
+import logging
+import re
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from espnet2_aac.config import Conf
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.atomic import atomic_open
+from espnet2_aac.fileio.formats import Record
+from espnet2_aac.scoring.catalog import LABELS
+from espnet2_aac.scoring.join import candidates_for
+
+logger = logging.getLogger(__name__)
+
+MAX_SYSTEMS = 4
+
+# Templates spell these differently from year to year, so keys are compared without case or punctuation.
+_METRIC_KEYS = {re.sub(r"\W|_", "", name): name for name in LABELS} | {
+    "cider": "cider_d",
+    "rouge": "rouge_l",
+    "vocabulary": "vocab.cands",
+    "vocabularysize": "vocab.cands",
+    "fluencyerrorrate": "fer",
+}
+_BARE_TEMPLATE: Conf = {
+    "submission": {"label": None},
+    "system": {
+        "complexity": dict.fromkeys(("learnable_parameters", "frozen_parameters", "total_parameters"))
+    },
+    "results": {"development_testing": dict.fromkeys(LABELS)},
+}
+
+
+@dataclass(frozen=True)
+class System:
+    output: Path  # its captions.csv on the submission set
+    scores: Record  # on the set that DCASE calls development-testing
+    learnable_parameters: int
+    frozen_parameters: int
+
+
+def write_submission(
+    path: Path,
+    label: str,
+    systems: Sequence[System],
+    names: Sequence[str],
+    template: Conf | None,
+    report: Path | None,
+) -> None:
+    """`label` is like `Lastname_Institute_task6`; the systems are numbered after it."""
+    task = match[0] if (match := re.search(r"task\d+", label)) else "task6"
+    files = {f"{task}/{label}.technical_report.pdf": report.read_bytes()} if report else {}
+    for number, system in enumerate(systems, 1):
+        own = f"{label}_{number}"
+        for name, caption in zip(names, candidates_for(names, system.output), strict=True):
+            if not caption:
+                raise AacError(f"{system.output}: the caption of {name!r} is empty")
+        filled: list[str] = []
+        meta = _fill(template or _BARE_TEMPLATE, (), own, system, filled)
+        logger.info(
+            "%s: filled in %s. Any other field is as in the template", own, ", ".join(filled) or "nothing"
+        )
+        files[f"{task}/{own}/{own}.output.csv"] = system.output.read_bytes()
+        files[f"{task}/{own}/{own}.meta.yaml"] = yaml.safe_dump(
+            meta, sort_keys=False, allow_unicode=True
+        ).encode()
+    with atomic_open(path) as stream, zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+
+
+def _fill(node: Any, keys: tuple[str, ...], label: str, system: System, filled: list[str]) -> Any:
+    """A copy of the template with what we know. A score that was not computed replaces its example with null."""
+    if isinstance(node, dict):
+        plain = {key: re.sub(r"\W|_", "", str(key).lower()) for key in node}
+        return {key: _fill(value, (*keys, plain[key]), label, system, filled) for key, value in node.items()}
+    known = {
+        "learnableparameters": system.learnable_parameters,
+        "trainableparameters": system.learnable_parameters,
+        "frozenparameters": system.frozen_parameters,
+        "totalparameters": system.learnable_parameters + system.frozen_parameters,
+    }
+    of_another_split = any(re.search("valid|train", key) for key in keys[:-1])
+    if keys in (("submission", "label"), ("label",)):
+        node = label
+    elif keys[-1] in known:
+        node = known[keys[-1]]
+    elif "results" in keys and keys[-1] in _METRIC_KEYS and not of_another_split:
+        score = system.scores[name := _METRIC_KEYS[keys[-1]]]
+        node = score and round(score, None if name == "vocab.cands" else 4)
+    else:
+        return node
+    filled.append(keys[-1])
+    return node
