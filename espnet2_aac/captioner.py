@@ -27,10 +27,7 @@ logger = logging.getLogger(__name__)
 type AudioInput = str | os.PathLike[str] | np.ndarray | torch.Tensor
 
 _MAX_CHANNELS = 64
-_NEVER_PACKED = (
-    "embedder",
-    "fluency_detector",
-)  # they name code and files, which a model file may not choose
+_NEVER_PACKED = ("embedder", "fluency_detector")  # they name code and files, which a model file may not choose
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,12 +72,7 @@ class Captioner:
         """
         device = _usable_device(device)
         trained = load_model(os.fspath(model), allow_import)
-        options = {
-            "method": method,
-            "embedder": embedder and os.fspath(embedder),
-            "fluency": fluency,
-            "seed": seed,
-        }
+        options = {"method": method, "embedder": embedder and os.fspath(embedder), "fluency": fluency, "seed": seed}
         given = {key: value for key, value in options.items() if value is not None}
         packed = {key: value for key, value in trained.card.inference.items() if key not in _NEVER_PACKED}
         config = build(InferenceConfig, packed | given, "the decoding options")
@@ -119,9 +111,7 @@ class Captioner:
                 candidates = self._candidates(window.wave)
             except AacError as error:
                 raise AacError(f"{name}: {error}") from error
-            yield [
-                Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in candidates
-            ]
+            yield [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in candidates]
 
     def _candidates(self, wave: Wave) -> list[Hypothesis]:
         trained, config = self._trained, self._config
@@ -161,6 +151,4 @@ def _array_windows(
     full_scale = -np.iinfo(samples.dtype).min if samples.dtype.kind == "i" else 1
     for start, stop in window_bounds(channels.shape[1], sample_rate, max_seconds):
         wave = channels[:, start:stop].astype(np.float32).mean(axis=0) / np.float32(full_scale)
-        yield Window(
-            start / sample_rate, stop / sample_rate, conform(wave, sample_rate, wanted_rate, "the audio")
-        )
+        yield Window(start / sample_rate, stop / sample_rate, conform(wave, sample_rate, wanted_rate, "the audio"))

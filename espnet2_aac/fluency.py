@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from espnet2_aac.errors import AacError, first_line
-from espnet2_aac.fileio.download import Remote, download
 from espnet2_aac.fileio.hub import fetch
 from espnet2_aac.settings import FLUENCY_DETECTOR
 
@@ -28,6 +27,8 @@ def detector_path(name: str = FLUENCY_DETECTOR) -> Path:
 
 def fetch_detector(name: str = FLUENCY_DETECTOR) -> Path:
     from huggingface_hub import is_offline_mode
+
+    from espnet2_aac.fileio.download import Remote, download
 
     path = detector_path(name)
     if path.is_file() or name not in _SHA256:
@@ -71,8 +72,6 @@ class FluencyDetector:
         from aac_metrics.functional.fer import fer
 
         if new := [text for text in dict.fromkeys(texts) if text not in self._known]:
-            _, errors = fer(
-                new, echecker=self._classifier, echecker_tokenizer=self._tokenizer, device=self._device
-            )
+            _, errors = fer(new, echecker=self._classifier, echecker_tokenizer=self._tokenizer, device=self._device)
             self._known.update(zip(new, (errors["fer"] == 0).tolist(), strict=True))
         return [self._known[text] for text in texts]

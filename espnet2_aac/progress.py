@@ -4,9 +4,10 @@ import os
 import sys
 from collections.abc import Iterable
 from functools import cache
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 # A local job's output goes to its log, so the launcher names the terminal and the job's line on it.
 TERMINAL_VARIABLE = "ESPNET2_AAC_TERMINAL"
@@ -18,8 +19,10 @@ def _open_terminal(path: str) -> TextIO:
     return open(path, "w", encoding="utf-8")
 
 
-def progress(items: Iterable[Any] | None, label: str, *, show: bool = True, **options: Any) -> tqdm:
+def progress(items: Iterable[Any] | None, label: str, *, show: bool = True, **options: Any) -> "tqdm":
     """A bar with the time left, which disappears when the work is done. `options` are tqdm's."""
+    from tqdm import tqdm  # late, since a rerun starts dozens of commands that show none
+
     terminal = os.environ.get(TERMINAL_VARIABLE)
     stream = _open_terminal(terminal) if terminal else sys.stderr
     return tqdm(

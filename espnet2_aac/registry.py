@@ -2,9 +2,9 @@
 
 import hashlib
 import inspect
+import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ class Registry:
     built_in: Mapping[str, str]  # name to "module:Class", imported only when chosen
 
     def table(self) -> dict[str, str]:
+        from importlib.metadata import entry_points
+
         installed = entry_points(group=f"espnet2_aac.{self.kind}s")
         return {point.name: point.value for point in installed} | dict(self.built_in)
 
@@ -25,12 +27,11 @@ class Registry:
         target = self.built_in.get(name.lower()) or (name if ":" in name else self.table().get(name))
         if target is None:
             raise AacError(
-                f"unknown {self.kind} {name!r}. Known: {', '.join(sorted(self.table()))}; "
-                "or give package.module:Class"
+                f"unknown {self.kind} {name!r}. Known: {', '.join(sorted(self.table()))}; or give package.module:Class"
             )
         try:
-            return EntryPoint(name, target, self.kind).load()
-        except (ImportError, AttributeError, AssertionError) as error:
+            return pkgutil.resolve_name(target)
+        except (ImportError, AttributeError, ValueError) as error:
             raise AacError(f"cannot import the {self.kind} {target!r}: {first_line(error)}") from error
 
     def build(self, name: str, conf: Conf, *given: Any) -> Any:

@@ -159,9 +159,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         require(self.feats_bits in (8, 16, 32), "feats_bits must be 8, 16 or 32")
-        require(
-            self.freeze_encoder or self.feats_type == "raw", "freeze_encoder: false needs --feats_type raw"
-        )
+        require(self.freeze_encoder or self.feats_type == "raw", "freeze_encoder: false needs --feats_type raw")
 
     @property
     def component_names(self) -> list[str]:
@@ -305,9 +303,7 @@ class LlmSettings:
     """How mix-up captions are asked for."""
 
     model: str
-    prompt: str = (
-        "Generate a mix of the following two audio captions, and keep the generation under 25 words:"
-    )
+    prompt: str = "Generate a mix of the following two audio captions, and keep the generation under 25 words:"
     temperature: float | None = None  # None: not sent, as reasoning models need
     max_tokens: int = 2048  # leaves room for thinking
     concurrency: int = 8

@@ -20,15 +20,11 @@ def main(words: Sequence[str] | None = None) -> None:
     parser = new_parser("caption", __doc__)
     parser.add_argument("audio", nargs="+", metavar="AUDIO", help="files, or folders to search")
     parser.add_argument(
-        "--model",
-        default=RELEASED_MODEL,
-        help="a packed zip, an experiment folder or a hub id (default: %(default)s)",
+        "--model", default=RELEASED_MODEL, help="a packed zip, an experiment folder or a hub id (default: %(default)s)"
     )
     parser.add_argument("--method", choices=("sample", "beam"), help="default: as packed, else sample")
     parser.add_argument("--embedder", metavar="NAME", help="for reranking, in place of the model's own")
-    parser.add_argument(
-        "--no-fluency", dest="fluency", action="store_false", default=None, help="no fluency filter"
-    )
+    parser.add_argument("--no-fluency", dest="fluency", action="store_false", default=None, help="no fluency filter")
     parser.add_argument("--seed", type=int, help="for sampling (default: as packed, else 0)")
     parser.add_argument("--device", help="default: a GPU if there is one")
     parser.add_argument("--allow-import", action="store_true", help="let the model import module:Class names")
@@ -42,8 +38,7 @@ def main(words: Sequence[str] | None = None) -> None:
         from espnet2_aac.progress import progress
 
         options = {
-            name: getattr(args, name)
-            for name in ("method", "embedder", "fluency", "seed", "device", "allow_import")
+            name: getattr(args, name) for name in ("method", "embedder", "fluency", "seed", "device", "allow_import")
         }
         captioner = Captioner.from_pretrained(args.model, **options)
         sys.stdout.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
@@ -52,9 +47,7 @@ def main(words: Sequence[str] | None = None) -> None:
                 try:
                     seconds = duration(Path(file))
                     for candidates in captioner.windows(file):
-                        bar.write(
-                            _line(file, candidates, args.json, seconds > captioner.max_seconds), sys.stdout
-                        )
+                        bar.write(_line(file, candidates, args.json, seconds > captioner.max_seconds), sys.stdout)
                         sys.stdout.flush()
                         bar.update(number + min(1, candidates[0].end / seconds) - bar.n)
                 except AacError as error:
@@ -68,14 +61,12 @@ def _find_files(arguments: Sequence[str]) -> tuple[list[str], int]:
     """The files, and how many arguments named none."""
     from espnet2_aac.fileio.audio import audio_files
 
-    files, failures = [], 0
+    files, failures = list[str](), 0
     for argument in arguments:
         path = Path(argument)
         found = [str(file) for file in audio_files(path)] if path.is_dir() else [argument] * path.exists()
         if not found:
-            cause = (
-                "no WAV, FLAC, Ogg or MP3 file in this folder" if path.is_dir() else "no such file or folder"
-            )
+            cause = "no WAV, FLAC, Ogg or MP3 file in this folder" if path.is_dir() else "no such file or folder"
             print(f"Error: {argument}: {cause}", file=sys.stderr)
         files, failures = files + found, failures + (not found)
     return files, failures
@@ -85,12 +76,8 @@ def _line(file: str, candidates: Sequence["Caption"], as_json: bool, in_windows:
     best = candidates[0]
     if not as_json:
         return "\t".join([file, *[f"{best.start:.1f}-{best.end:.1f} s"] * in_windows, best.text])
-    listed = [
-        {k: v for k, v in asdict(candidate).items() if k not in ("start", "end")} for candidate in candidates
-    ]
-    return json.dumps(
-        {"file": file, "start": best.start, "end": best.end, "caption": best.text, "candidates": listed}
-    )
+    listed = [{k: v for k, v in asdict(candidate).items() if k not in ("start", "end")} for candidate in candidates]
+    return json.dumps({"file": file, "start": best.start, "end": best.end, "caption": best.text, "candidates": listed})
 
 
 if __name__ == "__main__":

@@ -14,9 +14,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser = new_parser("check-setup", __doc__)
     parser.add_argument("plan", type=Path)
     parser.add_argument("--corpora", default="", help="what `local/download.sh --survey` printed")
-    parser.add_argument(
-        "--gpu-failure", default="", help="what the job that checked the GPUs printed, if it failed"
-    )
+    parser.add_argument("--gpu-failure", default="", help="what the job that checked the GPUs printed, if it failed")
     args = parser.parse_args(words)
     gpu_problem = args.gpu_failure.rpartition("Error: ")[2]
     Preflight(Experiment.load(args.plan), read_surveys(args.corpora), gpu_problem).run()

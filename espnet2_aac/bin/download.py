@@ -17,9 +17,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("corpus", choices=("clotho", "audiocaps", "esc10"))
     parser.add_argument("root", help="the user's copy, or 'downloads' to fetch it")
     parser.add_argument("downloads", type=Path, help="the folder that a fetched corpus goes into")
-    parser.add_argument(
-        "--survey", action="store_true", help="fetch nothing; print sizes and problems as JSON"
-    )
+    parser.add_argument("--survey", action="store_true", help="fetch nothing; print sizes and problems as JSON")
     args = parser.parse_args(words)
 
     fetching = args.root == "downloads"

@@ -28,13 +28,9 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("--count", type=int, required=True, metavar="N", help="accepted captions in all")
     parser.add_argument("--seed", type=int, default=0, help="of the pairs (default: 0)")
     parser.add_argument("--no-fluency", action="store_true", help="do without FENSE's detector")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="show the cost and a few prompts; send nothing"
-    )
+    parser.add_argument("--dry-run", action="store_true", help="show the cost and a few prompts; send nothing")
     for name, (kind, purpose) in _LLM_OPTIONS.items():
-        parser.add_argument(
-            f"--{name.replace('_', '-')}", type=kind, default=getattr(LlmSettings, name), help=purpose
-        )
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, default=getattr(LlmSettings, name), help=purpose)
     args = parser.parse_args(words)
     settings = build(
         LlmSettings, {field.name: getattr(args, field.name) for field in fields(LlmSettings)}, "the options"
@@ -45,9 +41,7 @@ def main(words: Sequence[str] | None = None) -> None:
 
     run = args.data_dir, args.output, args.count, args.seed, settings
     print(
-        preview(*run)
-        if args.dry_run
-        else summary(generate_mixups(*run, None if args.no_fluency else FLUENCY_DETECTOR))
+        preview(*run) if args.dry_run else summary(generate_mixups(*run, None if args.no_fluency else FLUENCY_DETECTOR))
     )
 
 

@@ -15,9 +15,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser = new_parser("prepare", __doc__)
     corpora = parser.add_subparsers(dest="corpus", metavar="CORPUS", required=True)
     table = corpora.add_parser("table", help="any table of captions with a folder of audio")
-    table.add_argument(
-        "table", type=Path, metavar="CSV", help="file_name, and caption or caption_1, caption_2, ..."
-    )
+    table.add_argument("table", type=Path, metavar="CSV", help="file_name, and caption or caption_1, caption_2, ...")
     table.add_argument("audio_dir", type=Path, metavar="AUDIO_DIR")
     table.add_argument("data_dir", type=Path, metavar="DATA_DIR", help="the directory to write")
     for name in "clotho", "audiocaps", "esc10", "synth":
@@ -30,9 +28,7 @@ def main(words: Sequence[str] | None = None) -> None:
     arguments = vars(parser.parse_args(words))
 
     name = arguments.pop("corpus")
-    for folder, clips in getattr(import_module(f"espnet2_aac.corpora.{name}"), f"prepare_{name}")(
-        **arguments
-    ).items():
+    for folder, clips in getattr(import_module(f"espnet2_aac.corpora.{name}"), f"prepare_{name}")(**arguments).items():
         logger.info("%s: %d clips", folder, clips)
 
 

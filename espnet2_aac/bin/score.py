@@ -10,19 +10,11 @@ from espnet2_aac.bin.command import command, new_parser
 @command()
 def main(words: Sequence[str] | None = None) -> None:
     parser = new_parser("score", __doc__)
+    parser.add_argument("--candidates", type=Path, required=True, metavar="CSV", help="file_name,caption_predicted")
     parser.add_argument(
-        "--candidates", type=Path, required=True, metavar="CSV", help="file_name,caption_predicted"
+        "--references", type=Path, required=True, metavar="CSV", help="wide as Clotho's table, or long as AudioCaps'"
     )
-    parser.add_argument(
-        "--references",
-        type=Path,
-        required=True,
-        metavar="CSV",
-        help="wide as Clotho's table, or long as AudioCaps'",
-    )
-    parser.add_argument(
-        "--baseline", type=Path, metavar="CSV", help="another system, to compare by a paired test"
-    )
+    parser.add_argument("--baseline", type=Path, metavar="CSV", help="another system, to compare by a paired test")
     parser.add_argument(
         "--metrics",
         nargs="+",

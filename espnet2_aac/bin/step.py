@@ -28,9 +28,7 @@ def _steps(experiment: Experiment, sets: Sequence[str], device: str) -> dict[str
         "dump_mixup_features": lambda: dumps.dump_mixup_features(experiment, device),
         "embed_mixup_captions": lambda: dumps.embed_mixup_captions(experiment, device),
         "import_model": lambda: ModelSource(experiment),
-        "format_for_decoding": lambda: decoding.format_for_decoding(
-            experiment, sets or experiment.decoded_sets
-        ),
+        "format_for_decoding": lambda: decoding.format_for_decoding(experiment, sets or experiment.decoded_sets),
         "decode": lambda: decoding.decode(experiment, sets or experiment.decoded_sets, device),
         "rerank": lambda: Reranking(experiment, sets or experiment.test_sets, device),
         "score": lambda: Scoring(experiment),

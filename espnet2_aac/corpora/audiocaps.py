@@ -36,9 +36,7 @@ def survey_audiocaps(root: Path | None) -> Survey:
 def prepare_audiocaps(root: Path, data_root: Path) -> dict[str, int]:
     """Write `audiocaps_train`, from the captions of at least 6 words whose audio is there."""
     clips, missing, short = _read(root)
-    logger.info(
-        "AudioCaps: %d captions under %d words dropped; %d more lack their audio", short, MIN_WORDS, missing
-    )
+    logger.info("AudioCaps: %d captions under %d words dropped; %d more lack their audio", short, MIN_WORDS, missing)
     note = f"AudioCaps lacks the audio of {missing:,} clips here; {len(clips):,} are used (the authors had 35,000)."
     write_data_dir(data_root / "audiocaps_train", clips, [note] if missing else [])
     return {"audiocaps_train": len(clips)}
@@ -46,9 +44,7 @@ def prepare_audiocaps(root: Path, data_root: Path) -> dict[str, int]:
 
 def _read(root: Path) -> tuple[list[Clip], int, int]:
     """The usable clips, how many lack audio, and how many captions are too short."""
-    table = next(
-        (path for depth in ("", "*/", "*/*/") for path in sorted(root.glob(f"{depth}train.csv"))), None
-    )
+    table = next((path for depth in ("", "*/", "*/*/") for path in sorted(root.glob(f"{depth}train.csv"))), None)
     if table is None:
         raise AacError(f"{root}: no train.csv. {_ADVICE}")
     captions: dict[tuple[str, str], list[str]] = defaultdict(list)

@@ -32,8 +32,7 @@ _MD5 = {
 }
 REMOTES = {
     name: Remote(
-        f"https://zenodo.org/record/{3865658 if '_test.' in name else 4783391}/files/{name}?download=1",
-        f"md5:{md5}",
+        f"https://zenodo.org/record/{3865658 if '_test.' in name else 4783391}/files/{name}?download=1", f"md5:{md5}"
     )
     for name, md5 in _MD5.items()
 }
@@ -67,9 +66,7 @@ def survey_clotho(root: Path, downloading: bool) -> Survey:
             advice = "Get Clotho v2.1 from https://zenodo.org/record/4783391, unpack it, and set CLOTHO to its folder"
             survey.problems.append(f"{error}. {advice}")
             if downloading or not root.is_dir():
-                return Survey(
-                    survey.problems, sets={f"clotho_{s}": (n, _MEAN_SECONDS) for s, n in CLIPS.items()}
-                )
+                return Survey(survey.problems, sets={f"clotho_{s}": (n, _MEAN_SECONDS) for s, n in CLIPS.items()})
         survey.sets[f"clotho_{split}"] = (count, _MEAN_SECONDS)
     return survey
 
@@ -112,7 +109,5 @@ def _test_rows(table: Path | None, audio: Path) -> list[Captioned]:
     if table is None:
         return [Captioned(path.name, (), str(audio)) for path in audio_files(audio)]
     # The metadata are ISO-8859-1. So decoded, a byte-order mark becomes letters before the first column.
-    rows = read_table(
-        table, lambda columns: "file_name" in "".join(columns[:1]), "the column file_name", "latin-1"
-    )
+    rows = read_table(table, lambda columns: "file_name" in "".join(columns[:1]), "the column file_name", "latin-1")
     return [Captioned(next(iter(row.cells.values())), (), row.where) for row in rows]

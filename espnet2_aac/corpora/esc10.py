@@ -53,9 +53,7 @@ def survey_esc10(root: Path, downloading: bool) -> Survey:
         else:
             _recordings(root)
     except AacError as error:
-        survey.problems.append(
-            f"{error}. Clone https://github.com/karolpiczak/ESC-10 and set ESC10 to its folder"
-        )
+        survey.problems.append(f"{error}. Clone https://github.com/karolpiczak/ESC-10 and set ESC10 to its folder")
     return survey
 
 

@@ -61,9 +61,7 @@ def write_scenes(
             captions = tuple(_caption(scene, phrases, rng) for _ in range(_CAPTIONS))
             clips.append(Clip(key, path, path.name, captions))
             scenes[key] = scene.kind, [(sound.noun, sound.source) for sound in scene.sounds]
-        write_table(
-            folder / "sounds", ((k, " ".join([kind, *(n for n, _ in s)])) for k, (kind, s) in scenes.items())
-        )
+        write_table(folder / "sounds", ((k, " ".join([kind, *(n for n, _ in s)])) for k, (kind, s) in scenes.items()))
         write_table(folder / "sources", ((k, name) for k, (_, s) in scenes.items() for _, name in s if name))
         write_data_dir(folder, clips, ["The captions are synthetic: made by rule from the sounds' labels."])
         fingerprint.write()
@@ -77,6 +75,4 @@ def _render(scene: Scene, rng: np.random.Generator) -> Wave:
 
 
 def _caption(scene: Scene, phrases: Mapping[str, Sequence[str]], rng: np.random.Generator) -> str:
-    return str(rng.choice(_TEMPLATES[scene.kind])).format(
-        *(rng.choice(phrases[s.noun]) for s in scene.sounds)
-    )
+    return str(rng.choice(_TEMPLATES[scene.kind])).format(*(rng.choice(phrases[s.noun]) for s in scene.sounds))

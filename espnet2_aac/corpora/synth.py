@@ -41,14 +41,10 @@ def _sound(noun: str, rng: np.random.Generator) -> Sound:
     noise = rng.standard_normal(len(time))
     cycles = rng.uniform(4, 6) * time + rng.random()
     if noun == "beep":
-        wave = np.sin(2 * np.pi * rng.uniform(2000, 2600) * time) * (
-            1 + np.tanh(8 * np.sin(2 * np.pi * cycles))
-        )
+        wave = np.sin(2 * np.pi * rng.uniform(2000, 2600) * time) * (1 + np.tanh(8 * np.sin(2 * np.pi * cycles)))
     elif noun == "hum":
         pitch = rng.uniform(80, 130)
-        wave = np.sum(
-            [np.sin(2 * np.pi * pitch * harmonic * time) / harmonic for harmonic in (1, 2, 3)], axis=0
-        )
+        wave = np.sum([np.sin(2 * np.pi * pitch * harmonic * time) / harmonic for harmonic in (1, 2, 3)], axis=0)
     elif noun == "hiss":
         wave = np.diff(noise, n=3, prepend=[0, 0, 0])
     elif noun == "clock":

@@ -28,9 +28,7 @@ def find_clips(rows: Sequence[Captioned], audio_dir: Path, scope: str) -> list[C
     clips: dict[str, Clip] = {}
     for row, name in zip(rows, filter(None, found), strict=True):
         if name in clips:
-            raise AacError(
-                f"{row.where}: {row.name!r} and {clips[name].name!r} name the same file; use one form"
-            )
+            raise AacError(f"{row.where}: {row.name!r} and {clips[name].name!r} name the same file; use one form")
         if wordless := [caption for caption in row.captions if not normalize_caption(caption)]:
             raise AacError(f"{row.where}: the caption {wordless[0]!r} of {row.name!r} has no word")
         clips[name] = Clip(clip_id(name, scope), audio_dir / name, name, row.captions)

@@ -41,10 +41,6 @@ def beam_search(decoder: CaptionDecoder, encoded: Encoded, conf: BeamConf) -> li
                 live += [extension for extension in ranked if extension[2] != decoder.eos_id][: conf.beams]
         if not live:
             break
-        totals, parents, next_tokens = (
-            torch.tensor(part, device=totals.device) for part in zip(*live, strict=True)
-        )
+        totals, parents, next_tokens = (torch.tensor(part, device=totals.device) for part in zip(*live, strict=True))
         stepper.extend(parents, next_tokens)
-    return [
-        [sequence for _, sequence in sorted(done, key=lambda d: -d[0])[: conf.beams]] for done in finished
-    ]
+    return [[sequence for _, sequence in sorted(done, key=lambda d: -d[0])[: conf.beams]] for done in finished]

@@ -34,9 +34,7 @@ def add_scores(lists: Sequence[NBest], embed: Embed | None) -> list[list[Hypothe
         agreement = consensus_scores([h.text for h in nbest.hypotheses], [h.count for h in nbest.hypotheses])
         scored.append(
             [
-                replace(
-                    h, consensus=consensus, similarity=_cosine(audio, vectors[h.text]) if vectors else None
-                )
+                replace(h, consensus=consensus, similarity=_cosine(audio, vectors[h.text]) if vectors else None)
                 for h, consensus in zip(nbest.hypotheses, agreement, strict=True)
             ]
         )
@@ -61,10 +59,7 @@ def rerank(
     Fluency is checked only until that one is found. Where none is fluent, the best stays first, marked.
     """
     ranked = [
-        sorted(
-            (replace(h, score=weighted_score(h, weights)) for h in nbest),
-            key=lambda h: (-h.score, -h.log_prob),
-        )
+        sorted((replace(h, score=weighted_score(h, weights)) for h in nbest), key=lambda h: (-h.score, -h.log_prob))
         for nbest in lists
     ]
     waiting, depth = ranked, 0

@@ -36,19 +36,12 @@ def sample(
 
         # Samples with the same prefix and the same new token stay together on one branch.
         width = choices.size(1)
-        branches, branch_of, counts = (prefix_of * width + ranks).unique(
-            return_inverse=True, return_counts=True
-        )
+        branches, branch_of, counts = (prefix_of * width + ranks).unique(return_inverse=True, return_counts=True)
         parents, tokens = branches // width, choices.flatten()[branches]
         totals = totals[parents] + log_probs[parents, tokens]
 
         ended = tokens == decoder.eos_id
-        done = (
-            stepper.clips[parents[ended]],
-            stepper.tokens[parents[ended], 1:],
-            totals[ended],
-            counts[ended],
-        )
+        done = (stepper.clips[parents[ended]], stepper.tokens[parents[ended], 1:], totals[ended], counts[ended])
         for clip, prefix, total, count in zip(*(part.tolist() for part in done), strict=True):
             finished[clip].append(TokenSequence((*prefix, decoder.eos_id), total / (step + 1), count))
         live = ~ended

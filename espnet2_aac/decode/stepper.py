@@ -33,10 +33,7 @@ class Stepper:
         count, steps, width = memory.shape
         self._memory_mask = length_mask(encoded.lengths, steps)[:, None, None]
         self._memory = [
-            [
-                self._heads(_apply(projection, memory)).contiguous()
-                for projection in _key_value(layer.encoder_attn)
-            ]
+            [self._heads(_apply(projection, memory)).contiguous() for projection in _key_value(layer.encoder_attn)]
             for layer in decoder.bart.layers
         ]
         # (position, row, layer, key or value, width): rows move as whole blocks, and memory that no

@@ -29,10 +29,7 @@ class _InstructedEncoder:
 
 class Instructor:
     def __init__(
-        self,
-        device: str,
-        model: str = "hkunlp/instructor-xl",
-        instruction: str = "Represent the audio caption: ",
+        self, device: str, model: str = "hkunlp/instructor-xl", instruction: str = "Represent the audio caption: "
     ) -> None:
         transformer, _, *self._dense_and_norm = load_sentence_model(model, device)
         self._encoder = _InstructedEncoder(transformer)

@@ -1,8 +1,10 @@
 """What an audio encoder is, and how the rest of the toolkit builds and calls one."""
 
 import inspect
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +48,11 @@ def build_encoder(name: str, conf: Conf) -> AudioEncoder:
         raise AacError(f"the encoder {name!r} must declare its sample_rate, as a whole number")
     encoder.eval()
     return encoder  # type: ignore[return-value]
+
+
+def portable_conf(encoder: Any, conf: Conf) -> Conf:
+    """The arguments that build `encoder` again, as JSON stores them. `conf` are those that built it."""
+    return json.loads(json.dumps(encoder.portable_conf() if hasattr(encoder, "portable_conf") else conf))
 
 
 def takes_augment(encoder: nn.Module) -> bool:

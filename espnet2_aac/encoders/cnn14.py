@@ -2,6 +2,7 @@
 
 import itertools
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ _MIN_SAMPLES = 31 * _HOP
 _UNUSED = ("spectrogram_extractor.", "fc1.", "fc_audioset.")  # the Fourier basis and the classifier
 
 # The published file also holds its sampler's state, as numpy arrays and scalars under numpy 1's names.
-_NUMPY_DATA = [
+_NUMPY_DATA: list[Any] = [
     (np._core.multiarray._reconstruct, "numpy.core.multiarray._reconstruct"),  # type: ignore[attr-defined]
     (np._core.multiarray.scalar, "numpy.core.multiarray.scalar"),  # type: ignore[attr-defined]
     np.ndarray,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from espnet2_aac.config import Conf
-from espnet2_aac.encoders.base import build_encoder, extract_features, pad
+from espnet2_aac.encoders.base import build_encoder, extract_features, pad, portable_conf
 from espnet2_aac.errors import AacError
 
 _SECONDS = (3.0, 1.3, 2.1)
@@ -22,15 +22,11 @@ def check_encoder(name: str, conf: Conf | None = None) -> None:
     encoder = build_encoder(name, conf or {})
     before = {key: value.clone() for key, value in encoder.state_dict().items()}
     generator = torch.Generator().manual_seed(0)
-    waves = [
-        0.1 * torch.randn(int(seconds * encoder.sample_rate), generator=generator) for seconds in _SECONDS
-    ]
+    waves = [0.1 * torch.randn(int(seconds * encoder.sample_rate), generator=generator) for seconds in _SECONDS]
 
     features, lengths, *_ = encoder(*pad(waves))
     expected = (len(waves), int(lengths.max()), encoder.output_size())
-    expect(
-        features.shape == expected, f"its output is {tuple(features.shape)}; lengths and size say {expected}"
-    )
+    expect(features.shape == expected, f"its output is {tuple(features.shape)}; lengths and size say {expected}")
     expect(not lengths.is_floating_point(), "its lengths are not integers")
     expect(lengths[0] > lengths[2] > lengths[1] > 0, "longer audio does not give more tokens")
     expect(not (lengths % getattr(encoder, "bands", 1)).any(), "its lengths are no multiples of its bands")
@@ -44,9 +40,7 @@ def check_encoder(name: str, conf: Conf | None = None) -> None:
     for padded, length, clip in zip(features, lengths, alone, strict=True):
         expect(_close(padded[:length], clip), "a clip's features depend on its padding")
 
-    rebuilt = build_encoder(
-        name, encoder.portable_conf() if hasattr(encoder, "portable_conf") else conf or {}
-    )  # type: ignore[operator]
+    rebuilt = build_encoder(name, portable_conf(encoder, conf or {}))
     rebuilt.load_state_dict(before)
     same = _close(extract_features(rebuilt, waves[:1])[0], alone[0])
     expect(same, "built again and given its state_dict, it computes other features")

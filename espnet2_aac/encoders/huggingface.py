@@ -60,9 +60,7 @@ class TransformersEncoder(AudioEncoder):
             self.window = self.extractor.n_samples
         elif self.config.model_type == _AST:
             self.window = 400 + (self.config.max_length - 1) * 160
-            self.bands = (
-                self.config.num_mel_bins - self.config.patch_size
-            ) // self.config.frequency_stride + 1
+            self.bands = (self.config.num_mel_bins - self.config.patch_size) // self.config.frequency_stride + 1
 
     def output_size(self) -> int:
         return self.config.hidden_size

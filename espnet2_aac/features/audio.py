@@ -88,9 +88,7 @@ type Mixture = tuple[str, Audio, Audio]
 def read_mixtures(data_dir: Path, sources: dict[str, Audio]) -> list[Mixture]:
     pairs = {mixup.id: mixup.clips for mixup in read_mixups(data_dir / MIXUPS_FILE)}
     if unknown := sorted({clip for pair in pairs.values() for clip in pair} - sources.keys()):
-        raise AacError(
-            f"{data_dir}: mixes clips that the training set lacks ({listing(unknown, 3)}). Run stage 6"
-        )
+        raise AacError(f"{data_dir}: mixes clips that the training set lacks ({listing(unknown, 3)}). Run stage 6")
     return [(key, sources[first], sources[second]) for key, (first, second) in pairs.items()]
 
 

@@ -71,6 +71,4 @@ class FeatureDump(ShardedStep[Audio]):
 
     def merge(self, records: list[Record]) -> None:
         write_table(self.folder / "utt2num_frames", ((r["id"], r["frames"]) for r in records))
-        write_table(
-            self.folder / "feats.scp", ((r["id"], self.folder.absolute() / r["location"]) for r in records)
-        )
+        write_table(self.folder / "feats.scp", ((r["id"], self.folder.absolute() / r["location"]) for r in records))

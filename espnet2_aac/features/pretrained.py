@@ -54,9 +54,7 @@ class Pretrained:
             name, conf = self.config.encoder, self.config.encoder_conf
             encoder = build_encoder(name, conf)
             write_bytes(self.encoder_dir / ENCODER_FILE, state_to_bytes(encoder.state_dict()))
-            formats.save(
-                "component", self.encoder_dir / _RECORD, asdict(describe_encoder(name, conf, encoder))
-            )
+            formats.save("component", self.encoder_dir / _RECORD, asdict(describe_encoder(name, conf, encoder)))
         path = self.encoder_dir / _RECORD
         return build(EncoderCard, formats.load("component", path), str(path))
 

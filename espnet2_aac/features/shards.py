@@ -52,9 +52,7 @@ class ShardedStep[Item](ABC):
     @cached_property
     def fingerprint(self) -> Fingerprint:
         # The merged tables hold absolute paths, so a moved folder is merged again.
-        return Fingerprint(
-            self.folder, self.name, digest(list(self.shards), self.folder.resolve()), self.outputs
-        )
+        return Fingerprint(self.folder, self.name, digest(list(self.shards), self.folder.resolve()), self.outputs)
 
     def collect(self) -> int:
         """The number of missing shards. If there are none, the outputs are brought up to date."""
@@ -70,9 +68,7 @@ class ShardedStep[Item](ABC):
 
     def require(self) -> None:
         if not self.fingerprint.is_current() and self.collect():
-            raise AacError(
-                f"{self.folder}: missing, or made with other settings or data. Run stage {self.stage} first"
-            )
+            raise AacError(f"{self.folder}: missing, or made with other settings or data. Run stage {self.stage} first")
 
     def is_done(self, key: str) -> bool:
         return self._records(key).exists() and (self.payload_suffix is None or self._payload(key).exists())

@@ -54,9 +54,7 @@ class Workspace:
     def existing_features(self, name: str) -> FeatureDump:
         """The set's dump, in whichever of its two forms it was made."""
         lossless = self.features(name, lossless=True)
-        return (
-            lossless if all(map(lossless.is_done, lossless.shards)) else self.features(name, lossless=False)
-        )
+        return lossless if all(map(lossless.is_done, lossless.shards)) else self.features(name, lossless=False)
 
     @cached_property
     def embeddings(self) -> EmbeddingCache:

@@ -81,9 +81,7 @@ def conform(wave: Wave, sample_rate: int, wanted_rate: int, name: object) -> Wav
     if not 1000 <= sample_rate <= MAX_SAMPLE_RATE:
         raise AacError(f"{name}: a sample rate of {sample_rate} Hz is outside 1,000 to {MAX_SAMPLE_RATE:,}")
     if len(wave) < MIN_SECONDS * sample_rate:
-        raise AacError(
-            f"{name}: too short: {len(wave) / sample_rate:.3f} s, where {MIN_SECONDS} s is the least"
-        )
+        raise AacError(f"{name}: too short: {len(wave) / sample_rate:.3f} s, where {MIN_SECONDS} s is the least")
     if not np.isfinite(wave).all():
         raise AacError(f"{name}: holds samples that are NaN or infinite")
     return wave if sample_rate == wanted_rate else soxr.resample(wave, sample_rate, wanted_rate)

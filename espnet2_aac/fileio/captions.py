@@ -12,18 +12,7 @@ from espnet2_aac.fileio.tables import Row, format_csv, read_table
 from espnet2_aac.text import MAX_CAPTION_CHARACTERS
 
 # In order of preference, where a table has several.
-_NAME_COLUMNS = (
-    "file_name",
-    "filename",
-    "fname",
-    "file",
-    "audio_file",
-    "audio",
-    "path",
-    "youtube_id",
-    "name",
-    "id",
-)
+_NAME_COLUMNS = ("file_name", "filename", "fname", "file", "audio_file", "audio", "path", "youtube_id", "name", "id")
 _REFERENCE_COLUMNS = r"(caption|reference|description|text)s?_?\d*"
 _CANDIDATE_COLUMNS = ("caption_predicted", "cands", "candidate", "prediction", "caption", "text")
 
@@ -38,9 +27,7 @@ class Captioned:
 def clean_caption(caption: str, where: str) -> str:
     """On one line, and within the limit."""
     if len(caption) > MAX_CAPTION_CHARACTERS:
-        raise AacError(
-            f"{where}: a caption of {len(caption)} characters is over the limit of {MAX_CAPTION_CHARACTERS}"
-        )
+        raise AacError(f"{where}: a caption of {len(caption)} characters is over the limit of {MAX_CAPTION_CHARACTERS}")
     return " ".join(caption.split())
 
 
@@ -79,11 +66,7 @@ def read_candidates(path: Path) -> list[Captioned]:
         "the columns file_name and caption_predicted",
     )
     return [
-        Captioned(
-            _name(row),
-            (clean_caption(row.cells[_first(_CANDIDATE_COLUMNS, row.cells)], row.where),),
-            row.where,
-        )
+        Captioned(_name(row), (clean_caption(row.cells[_first(_CANDIDATE_COLUMNS, row.cells)], row.where),), row.where)
         for row in rows
     ]
 

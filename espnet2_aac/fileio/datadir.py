@@ -109,9 +109,7 @@ def read_data_dir(folder: Path) -> list[Clip]:
     # Without utt2name, the files' own names serve if they tell the clips apart.
     named_by_file = len({path.name for path, _ in sources.values()}) == len(sources)
     return [
-        Clip(
-            key, path, names.get(key, path.name if named_by_file else key), tuple(captions.get(key, ())), span
-        )
+        Clip(key, path, names.get(key, path.name if named_by_file else key), tuple(captions.get(key, ())), span)
         for key, (path, span) in sorted(sources.items())
     ]
 
@@ -125,9 +123,7 @@ def _audio_path(entry: str, key: str, folder: Path) -> Path:
     return Path(entry.strip()).absolute()
 
 
-def _read_segments(
-    path: Path, recordings: dict[str, Path]
-) -> dict[str, tuple[Path, tuple[float, float] | None]]:
+def _read_segments(path: Path, recordings: dict[str, Path]) -> dict[str, tuple[Path, tuple[float, float] | None]]:
     segments: dict[str, tuple[Path, tuple[float, float] | None]] = {}
     for key, value in read_mapping(path).items():
         try:
@@ -136,7 +132,5 @@ def _read_segments(
             if not 0 <= float(start) < float(end) < math.inf:
                 raise ValueError(value)
         except (ValueError, KeyError) as error:
-            raise AacError(
-                f"{path}: {key!r} needs a recording of wav.scp, a start and a later end"
-            ) from error
+            raise AacError(f"{path}: {key!r} needs a recording of wav.scp, a start and a later end") from error
     return segments

@@ -113,9 +113,7 @@ def unpack(archive: Path, folder: Path) -> Path:
                 zipped.extractall(scratch)
         return scratch.replace(folder)
     except (py7zr.exceptions.ArchiveError, zipfile.BadZipFile, tarfile.TarError, EOFError) as error:
-        raise AacError(
-            f"{archive}: cannot be unpacked ({first_line(error)}); delete it and run again"
-        ) from error
+        raise AacError(f"{archive}: cannot be unpacked ({first_line(error)}); delete it and run again") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -124,6 +122,4 @@ def _check_members(archive: Path, members: list[tuple[str, bool]]) -> None:
     for name, is_link in members:
         path = PurePosixPath(name.replace("\\", "/"))
         if is_link or path.is_absolute() or ".." in path.parts:
-            raise AacError(
-                f"{archive}: the entry {name!r} could lead outside the folder; nothing was unpacked"
-            )
+            raise AacError(f"{archive}: the entry {name!r} could lead outside the folder; nothing was unpacked")

@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from espnet2_aac.errors import AacError, first_line
 
 logger = logging.getLogger(__name__)
@@ -76,7 +74,7 @@ def fetch(source: str, files: Sequence[str] | None = None, repo_type: str = "mod
 
 def cached(source: str, files: Sequence[str] | None = None, repo_type: str = "model") -> Path | None:
     """The snapshot in the local cache. The hub's client refuses one whose download did not finish."""
-    attempts = [([], files)] if files else [([], _PICKLED_WEIGHTS), (_PICKLED_WEIGHTS, ["*.safetensors"])]
+    attempts = [([], list(files))] if files else [([], _PICKLED_WEIGHTS), (_PICKLED_WEIGHTS, ["*.safetensors"])]
     for ignore, wanted in attempts if _is_hub_id(source) else ():
         with suppress(OSError):
             folder = Path(_snapshot(source, files, repo_type, ignore, local_files_only=True))
@@ -87,6 +85,7 @@ def cached(source: str, files: Sequence[str] | None = None, repo_type: str = "mo
 
 def _download(source: str, files: Sequence[str] | None, repo_type: str) -> Path:
     import huggingface_hub as hub
+    from tqdm import tqdm
 
     # Pickled weights are fetched only where there are no safetensors.
     names = hub.list_repo_files(source, repo_type=repo_type)
@@ -96,18 +95,12 @@ def _download(source: str, files: Sequence[str] | None, repo_type: str) -> Path:
     return Path(snapshot(tqdm_class=tqdm if sys.stderr.isatty() else None))
 
 
-def _snapshot(
-    source: str, files: Sequence[str] | None, repo_type: str, ignore: list[str], **options: Any
-) -> Any:
+def _snapshot(source: str, files: Sequence[str] | None, repo_type: str, ignore: list[str], **options: Any) -> Any:
     import huggingface_hub as hub
 
     wanted = list(files) if files else None
     return hub.snapshot_download(
-        source,
-        repo_type=repo_type,
-        allow_patterns=wanted,
-        ignore_patterns=_OTHER_FRAMEWORKS + ignore,
-        **options,
+        source, repo_type=repo_type, allow_patterns=wanted, ignore_patterns=_OTHER_FRAMEWORKS + ignore, **options
     )
 
 

@@ -69,13 +69,9 @@ def _column_name(cell: str) -> str:
     return re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
 
 
-def _find_header(
-    lines: list[str], is_header: Callable[[list[str]], bool], problem: str
-) -> tuple[int, str, list[str]]:
+def _find_header(lines: list[str], is_header: Callable[[list[str]], bool], problem: str) -> tuple[int, str, list[str]]:
     for number, line in enumerate(lines[:_MAX_TITLE_LINES]):
-        splits = {
-            separator: next(csv.reader([line[:20_000]], delimiter=separator)) for separator in _SEPARATORS
-        }
+        splits = {separator: next(csv.reader([line[:20_000]], delimiter=separator)) for separator in _SEPARATORS}
         for separator, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
             if is_header([_column_name(cell) for cell in cells]):
                 return number, separator, cells

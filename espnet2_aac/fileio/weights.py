@@ -29,9 +29,7 @@ def load_torch_file(path: Path) -> dict[str, Any]:
 
 
 def state_to_bytes(state: Mapping[str, Tensor]) -> bytes:
-    return safetensors.torch.save(
-        {key: value.detach().cpu().contiguous().clone() for key, value in state.items()}
-    )
+    return safetensors.torch.save({key: value.detach().cpu().contiguous().clone() for key, value in state.items()})
 
 
 def state_from_bytes(data: bytes, where: object) -> State:

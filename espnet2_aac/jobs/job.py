@@ -42,9 +42,7 @@ def parse_jobs(words: Sequence[str]) -> tuple[list[Job], str]:
     numbers = range(int(array[1]), int(array[2]) + 1)
     if not numbers or (len(numbers) > 1 and substitute(log, "") == log):
         raise AacError(f"{words[0]} needs at least one job, and JOB in the name of the log {log}")
-    return [
-        Job(n, Path(substitute(log, n)), tuple(substitute(word, n) for word in command)) for n in numbers
-    ], log
+    return [Job(n, Path(substitute(log, n)), tuple(substitute(word, n) for word in command)) for n in numbers], log
 
 
 def report_failures(failures: Mapping[Job, str], total: int) -> None:

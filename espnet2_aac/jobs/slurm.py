@@ -30,9 +30,7 @@ def read_options(path: Path, gpus: int) -> list[str]:
             if not gpus:
                 break
         elif words and not words[0].startswith("-"):
-            raise AacError(
-                f"{path}, line {number}: expected an sbatch option such as --time=1:00:00, or [gpu]"
-            )
+            raise AacError(f"{path}, line {number}: expected an sbatch option such as --time=1:00:00, or [gpu]")
         else:
             options += [word.replace("{gpus}", str(gpus)) for word in words]
     return options
@@ -50,15 +48,7 @@ def run_slurm(jobs: Sequence[Job], log_pattern: str, options: Sequence[str], thr
     array = f"--array={jobs[0].number}-{jobs[-1].number}"
     ours = (array, f"--job-name={name}", f"--output={output}", "--open-mode=append", "--export=ALL")
     try:
-        _slurm(
-            "sbatch",
-            "--nodes=1",
-            "--ntasks=1",
-            f"--cpus-per-task={threads}",
-            *options,
-            *ours,
-            script=_script(jobs),
-        )
+        _slurm("sbatch", "--nodes=1", "--ntasks=1", f"--cpus-per-task={threads}", *options, *ours, script=_script(jobs))
         _wait(name)
     except KeyboardInterrupt:
         _cancel(name)
@@ -97,9 +87,7 @@ def _wait(name: str) -> None:
     started = answered = time.monotonic()
     while True:
         try:
-            if not _slurm(
-                "squeue", "--noheader", "--all", f"--name={name}", f"--user={getpass.getuser()}"
-            ).strip():
+            if not _slurm("squeue", "--noheader", "--all", f"--name={name}", f"--user={getpass.getuser()}").strip():
                 return
             answered = time.monotonic()
         except AacError:
@@ -110,12 +98,10 @@ def _wait(name: str) -> None:
 
 def _slurm(*command: str, script: str = "") -> str:
     # Inside an allocation, its variables would become the new job's requests. Others would filter the queue.
-    inherited = ("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_")
+    inherited: tuple[str, ...] = ("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_")
     inherited += ("CUDA_VISIBLE_DEVICES",) * ("SLURM_JOB_ID" in os.environ)
     env = {
-        key: value
-        for key, value in os.environ.items()
-        if key.startswith("SLURM_CONF") or not key.startswith(inherited)
+        key: value for key, value in os.environ.items() if key.startswith("SLURM_CONF") or not key.startswith(inherited)
     }
     try:
         result = subprocess.run(command, input=script, env=env, capture_output=True, text=True, check=False)

@@ -92,9 +92,7 @@ class Chat:
             ) from None
         self._has_answered, self._trouble_since = True, None
         content, refusal = (getattr(choice and choice.message, name, None) for name in ("content", "refusal"))
-        usage = {
-            name: getattr(completion.usage, name, None) for name in ("prompt_tokens", "completion_tokens")
-        }
+        usage = {name: getattr(completion.usage, name, None) for name in ("prompt_tokens", "completion_tokens")}
         return Reply(
             content=self._without_key(content) if isinstance(content, str) else None,
             finish_reason=choice.finish_reason if choice else None,
@@ -116,9 +114,7 @@ class Chat:
             advice = f"the model {self._settings.model!r} is unknown; check --model and OPENAI_BASE_URL"
         else:
             advice = "the request is refused; check --model, --temperature and --max-tokens"
-        raise AacError(
-            f"{self._address}: {advice} (the server says: {self._without_key(str(said))[:300]})"
-        ) from None
+        raise AacError(f"{self._address}: {advice} (the server says: {self._without_key(str(said))[:300]})") from None
 
     def _wait(self, seconds: float, trouble: str) -> None:
         if self._silence() + seconds > self._settings.patience:

@@ -97,9 +97,7 @@ class Generator:
 
     def _judge(self, records: list[Record]) -> None:
         verdicts = [
-            judge_reply(
-                Reply(**{field.name: record[field.name] for field in fields(Reply)}), record["sources"]
-            )
+            judge_reply(Reply(**{field.name: record[field.name] for field in fields(Reply)}), record["sources"])
             for record in records
         ]
         usable = [caption for caption, reason in verdicts if reason is None]

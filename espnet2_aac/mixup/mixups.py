@@ -35,7 +35,4 @@ def read_source_set(folder: Path) -> str:
 
 
 def read_mixups(path: Path) -> list[Mixup]:
-    return [
-        Mixup(line["id"], line["caption"], tuple(line["clips"]))
-        for line in formats.load_lines("mixups", path)
-    ]
+    return [Mixup(line["id"], line["caption"], tuple(line["clips"])) for line in formats.load_lines("mixups", path)]

@@ -50,9 +50,7 @@ def judge_reply(reply: Reply, sources: tuple[str, str]) -> tuple[str, str | None
     caption, plain = " ".join(text.split()), normalize_caption(text)
     plain_sources = [normalize_caption(source) for source in sources]
     lines = [line.strip() for line in text.split("\n") if line.strip()]
-    several_lines = any(not line[0].islower() for line in lines[1:]) or any(
-        line[-1] in ".!?" for line in lines[:-1]
-    )
+    several_lines = any(not line[0].islower() for line in lines[1:]) or any(line[-1] in ".!?" for line in lines[:-1])
     problems = {
         "refusal": reply.refusal or reply.finish_reason == "content_filter" or _REFUSAL.search(plain),
         "cut off": reply.finish_reason == "length" or _OPEN_THINKING.search(text),

@@ -26,12 +26,8 @@ class CaptionModel(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.conf = conf = architecture.model_conf
-        self.downsample = nn.Conv1d(
-            architecture.feature_size, conf.width, conf.kernel, conf.downsample_stride
-        )
-        self.postencoder = POSTENCODERS.build(
-            architecture.postencoder, architecture.postencoder_conf, conf.width
-        )
+        self.downsample = nn.Conv1d(architecture.feature_size, conf.width, conf.kernel, conf.downsample_stride)
+        self.postencoder = POSTENCODERS.build(architecture.postencoder, architecture.postencoder_conf, conf.width)
         self.embedding_head = None
         if architecture.embedding_size is not None:
             self.embedding_head = nn.Sequential(
@@ -48,9 +44,7 @@ class CaptionModel(nn.Module):
     def check_length(self, tokens: int) -> None:
         """Raise unless a clip of this many encoder tokens fits."""
         if tokens < self.conf.kernel:
-            raise AacError(
-                f"too short: {tokens} encoder tokens, and the downsampler needs {self.conf.kernel}"
-            )
+            raise AacError(f"too short: {tokens} encoder tokens, and the downsampler needs {self.conf.kernel}")
         if tokens > self.conf.max_tokens:
             raise AacError(
                 f"too long: {tokens} encoder tokens, and the model takes {self.conf.max_tokens}. Cut the "

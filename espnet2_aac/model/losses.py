@@ -21,9 +21,7 @@ class Losses:
 def info_nce(audio: Tensor, captions: Tensor, temperature: float) -> Tensor:
     """The symmetric cross-entropy of the cosines of two (B, E) matrices, as a mean over the batch."""
     if audio.shape != captions.shape:
-        raise AacError(
-            f"the audio embeddings are {tuple(audio.shape)}, but the captions' are {tuple(captions.shape)}"
-        )
+        raise AacError(f"the audio embeddings are {tuple(audio.shape)}, but the captions' are {tuple(captions.shape)}")
     similarity = F.normalize(audio.float(), dim=1) @ F.normalize(captions.float(), dim=1).T / temperature
     own = torch.arange(len(audio), device=audio.device)
     return (F.cross_entropy(similarity, own) + F.cross_entropy(similarity.T, own)) / 2

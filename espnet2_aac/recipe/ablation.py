@@ -44,11 +44,7 @@ class Ablation(Fingerprinted):
         inputs = [
             run
             if isinstance(run, str)
-            else (
-                run.nbest_digest(self._set),
-                run.clips(self._set),
-                method == "sample" and run.tuning_inputs(),
-            )
+            else (run.nbest_digest(self._set), run.clips(self._set), method == "sample" and run.tuning_inputs())
             for (_, method), run in self._runs.items()
         ]
         rerankers = signature(config.embedder), config.fluency and signature(config.fluency_detector)
@@ -67,13 +63,9 @@ class Ablation(Fingerprinted):
                 continue
             weights = run.tune(start).weights if start else None
             captions = [nbest[0].text for nbest in run.ranked(run.scored(self._set), weights or _HYBRID)]
-            rows.append(
-                Row(name, evaluate_set(self.experiment, self._set, run.clips(self._set), captions), weights)
-            )
+            rows.append(Row(name, evaluate_set(self.experiment, self._set, run.clips(self._set), captions), weights))
         folder = self.experiment.folder
-        write_ablation(
-            folder / TABLE_FILE, folder / PLOT_FILE, f"{self.experiment.tag} on {self._set}", rows, notes
-        )
+        write_ablation(folder / TABLE_FILE, folder / PLOT_FILE, f"{self.experiment.tag} on {self._set}", rows, notes)
 
     @property
     def _set(self) -> str:
@@ -96,7 +88,7 @@ class Ablation(Fingerprinted):
     def _notes(self) -> list[str]:
         experiment = self.experiment
         notes = {
-            f"Weights are decoder / encoder / consensus, tuned for each model by CIDEr-D on {experiment.valid_set}.": True,
+            f"Weights are decoder / encoder / consensus, tuned by CIDEr-D on {experiment.valid_set}.": True,
             f"The other encoder: `{experiment.other_encoder_args}`.": experiment.other_encoder_args,
             f"There is no AudioCaps, so the model without mix-ups pre-trains on {experiment.train_set} itself, "
             "for the same number of updates.": not experiment.pretrain_sets,

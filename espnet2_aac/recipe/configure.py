@@ -9,15 +9,7 @@ from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.scoring.catalog import resolve_names
 from espnet2_aac.settings import InferenceConfig, LlmSettings, TrainConfig
 
-_DESCRIBE_THE_MODEL = (
-    "encoder",
-    "postencoder",
-    "model_conf",
-    "decoder_conf",
-    "tokenizer",
-    "embedder",
-    "feats_",
-)
+_DESCRIBE_THE_MODEL = ("encoder", "postencoder", "model_conf", "decoder_conf", "tokenizer", "embedder", "feats_")
 _AS_GIVEN = (
     "workdir", "train_set", "valid_set", "mixup_source", "mixup_file", "pretrained_model", "inference_aac_model",
     "other_encoder_args", "submission_set", "submission_label", "submission_template", "submission_report",
@@ -30,16 +22,12 @@ def configure(options: Mapping[str, str]) -> Experiment:
     if options["feats_type"]:
         pretrain_conf["feats_type"] = options["feats_type"]
     if options["beats"] != "downloads" and pretrain_conf.get("encoder", TrainConfig.encoder) == "beats":
-        pretrain_conf["encoder_conf"] = {"checkpoint": options["beats"]} | (
-            pretrain_conf.get("encoder_conf") or {}
-        )
+        pretrain_conf["encoder_conf"] = {"checkpoint": options["beats"]} | (pretrain_conf.get("encoder_conf") or {})
     pretrain = TrainConfig.from_conf(pretrain_conf, pretrain_where)
 
     changes, finetune_where = _layered(options, "finetune")
     if keys := [key for key in changes if str(key).startswith(_DESCRIBE_THE_MODEL)]:
-        raise AacError(
-            f"{finetune_where}: {keys[0]!r} describes the model, so it belongs in {options['aac_config']}"
-        )
+        raise AacError(f"{finetune_where}: {keys[0]!r} describes the model, so it belongs in {options['aac_config']}")
     finetune = TrainConfig.from_conf(merge(pretrain_conf | {"epoch_clips": None}, changes), finetune_where)
 
     llm = None
@@ -48,9 +36,7 @@ def configure(options: Mapping[str, str]) -> Experiment:
     elif options["mixup_args"]:
         raise AacError("--mixup_args sets up an LLM, so it needs --mixup_source llm")
 
-    default_tag = Path(options["aac_config"]).stem.removeprefix("train_") + "_raw" * (
-        pretrain.feats_type == "raw"
-    )
+    default_tag = Path(options["aac_config"]).stem.removeprefix("train_") + "_raw" * (pretrain.feats_type == "raw")
     settings = {name: options[name] for name in _AS_GIVEN} | {
         "tag": options["tag"] or default_tag,
         "test_sets": options["test_sets"].split(),

@@ -50,11 +50,7 @@ class Decoding(ShardedStep[Audio]):
     stage = "10"
 
     def __init__(
-        self,
-        source: ModelSource,
-        set_name: str,
-        load: Callable[[], "TrainedModel"] | None = None,
-        device: str = "cpu",
+        self, source: ModelSource, set_name: str, load: Callable[[], "TrainedModel"] | None = None, device: str = "cpu"
     ) -> None:
         self._source, self._set, self._load, self._device = source, set_name, load or source.load, device
         self._config, self._workspace = source.experiment.inference, source.experiment.workspace
@@ -75,9 +71,7 @@ class Decoding(ShardedStep[Audio]):
         from espnet2_aac.decode.search import search
 
         trained, records = self._load(), []
-        for batch in itertools.batched(
-            zip(items, self._features(items), strict=True), self._config.batch_size
-        ):
+        for batch in itertools.batched(zip(items, self._features(items), strict=True), self._config.batch_size):
             for clip, matrix in batch:
                 try:
                     trained.model.check_length(len(matrix))
@@ -91,9 +85,7 @@ class Decoding(ShardedStep[Audio]):
         return records
 
     def merge(self, records: list[Record]) -> None:
-        formats.save_lines(
-            "nbest", self.folder / NBEST_FILE, sorted(records, key=lambda record: record["id"])
-        )
+        formats.save_lines("nbest", self.folder / NBEST_FILE, sorted(records, key=lambda record: record["id"]))
 
     def _features(self, items: Sequence[Audio]) -> Iterator[Matrix]:
         """From the lossless dump of this very encoder if there is one. Running the encoder gives the same."""

@@ -26,9 +26,7 @@ def measure_sets(experiment: Experiment) -> SetSizes:
     for name in experiment.recorded_sets:
         if ((folder := experiment.workspace.data(name)) / "wav.scp").exists():
             clips = read_data_dir(folder)
-            seconds = [
-                c.span[1] - c.span[0] if c.span else duration(c.path) for c in clips[:: 1 + len(clips) // 50]
-            ]
+            seconds = [c.span[1] - c.span[0] if c.span else duration(c.path) for c in clips[:: 1 + len(clips) // 50]]
             sizes[name] = len(clips), sum(seconds) / len(seconds)
     return sizes
 
@@ -49,9 +47,7 @@ def needed_bytes(experiment: Experiment, sets: SetSizes, parameters: int) -> dic
     needs: dict[Path, float] = {experiment.folder: 4 * parameters * _COPIES_OF_THE_WEIGHTS}
     features = workspace.features_dir if known else workspace.root / "dump" / "feats" / "new"
     for name, length in seconds.items():
-        needs[workspace.audio_dir(name, rate)] = (
-            length * rate * (_FLAC_BYTES if name in experiment.mixup_sets else 4)
-        )
+        needs[workspace.audio_dir(name, rate)] = length * rate * (_FLAC_BYTES if name in experiment.mixup_sets else 4)
         if dumped:
             lossless = name == experiment.valid_set or name in experiment.test_sets
             needs[features / name] = length * values * (LOSSLESS_BITS if lossless else config.feats_bits) / 8
@@ -60,7 +56,7 @@ def needed_bytes(experiment: Experiment, sets: SetSizes, parameters: int) -> dic
 
 def disk_problems(needs: Mapping[Path, float], downloads: Mapping[Path, float]) -> list[str]:
     """One for each file system that is too small. `downloads` come on top of what their folders hold."""
-    missing, example = Counter[int](), {}
+    missing, example = Counter[int](), dict[int, Path]()
     rest = [(folder, max(0, size - _size(folder))) for folder, size in needs.items()]
     for folder, size in [*rest, *downloads.items()]:
         existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())

@@ -14,9 +14,7 @@ from espnet2_aac.recipe.step import Sharded, Step
 
 def format_audio(experiment: Experiment) -> Step:
     """A model from elsewhere has its own rate, so stage 10 formats for it."""
-    return Sharded(
-        [experiment.workspace.audio(name) for name in experiment.recorded_sets if experiment.trains]
-    )
+    return Sharded([experiment.workspace.audio(name) for name in experiment.recorded_sets if experiment.trains])
 
 
 def dump_features(experiment: Experiment, device: str) -> Step:
@@ -49,10 +47,7 @@ def _features(experiment: Experiment, sets: Sequence[str], device: str) -> Step:
     dumped = sets if experiment.pretrain.feats_type == "dumped" else []
     # A lossless dump serves training too, and another experiment may decode from it.
     return Sharded(
-        [
-            workspace.features(n, lossless=True) if n in lossless else workspace.existing_features(n)
-            for n in dumped
-        ]
+        [workspace.features(n, lossless=True) if n in lossless else workspace.existing_features(n) for n in dumped]
     )
 
 
@@ -64,15 +59,12 @@ class _Embed(Step):
 
     def pending(self) -> int:
         return int(
-            self.workspace.config.embedder is not None
-            and bool(self.workspace.embeddings.missing(self._captions()))
+            self.workspace.config.embedder is not None and bool(self.workspace.embeddings.missing(self._captions()))
         )
 
     def run(self, job: int = 1, jobs: int = 1) -> None:
         if self.pending():
-            self.workspace.embeddings.add(
-                self._captions(), self.workspace.pretrained.load_embedder(self.device)
-            )
+            self.workspace.embeddings.add(self._captions(), self.workspace.pretrained.load_embedder(self.device))
 
     def _captions(self) -> list[str]:
         captions = []

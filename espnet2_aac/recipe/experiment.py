@@ -43,15 +43,10 @@ class Experiment:
     submission_report: str
 
     def __post_init__(self) -> None:
-        require(
-            self.train_set and self.valid_set and self.test_sets,
-            "name a train_set, a valid_set and test_sets",
-        )
+        require(self.train_set and self.valid_set and self.test_sets, "name a train_set, a valid_set and test_sets")
         require(self.mixup_count > 0, "mixup_count must be above 0")
         for name in self.tag, self.inference_tag, *self.training_sets, *self.decoded_sets:
-            require(
-                "/" not in name and name not in ("", ".", ".."), f"{name!r} cannot be the name of a folder"
-            )
+            require("/" not in name and name not in ("", ".", ".."), f"{name!r} cannot be the name of a folder")
 
     @classmethod
     def load(cls, path: Path) -> Self:

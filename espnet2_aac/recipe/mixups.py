@@ -33,12 +33,8 @@ class Mixups(Fingerprinted):
         if not experiment.mixup_sets:
             return {}
         clips = [(clip.id, clip.name, clip.captions) for clip in self._clips()]
-        published = experiment.mixup_source == "published" and file_digest(
-            locate_published(experiment.mixup_file)
-        )
-        value = digest(
-            experiment.train_set, clips, experiment.mixup_count, published, signature(self._detector)
-        )
+        published = experiment.mixup_source == "published" and file_digest(locate_published(experiment.mixup_file))
+        value = digest(experiment.train_set, clips, experiment.mixup_count, published, signature(self._detector))
         return {"": Fingerprint(self._folder, "mixups", value, (MIXUPS_FILE, "captions"))}
 
     def require(self) -> None:
@@ -75,18 +71,12 @@ class Mixups(Fingerprinted):
 
     def _published(self) -> tuple[list[Mixup], list[str]]:
         mixups, left_out = read_published(locate_published(self.experiment.mixup_file), self._clips())
-        notes = [
-            f"{count:,} published mix-ups are left out: they {reason}." for reason, count in left_out.items()
-        ]
+        notes = [f"{count:,} published mix-ups are left out: they {reason}." for reason, count in left_out.items()]
         mixups = mixups[: self.experiment.mixup_count]
         if self._detector is not None:
             is_fluent, total = FluencyDetector(self._detector, self.device), len(mixups)
             chunks = progress(list(itertools.batched(mixups, 256)), "fluency")
-            mixups = [
-                m
-                for chunk in chunks
-                for m in itertools.compress(chunk, is_fluent([m.caption for m in chunk]))
-            ]
+            mixups = [m for chunk in chunks for m in itertools.compress(chunk, is_fluent([m.caption for m in chunk]))]
             logger.info("The fluency detector rejects %d of %d mix-ups", total - len(mixups), total)
             if not mixups:
                 raise AacError(f"the fluency detector {self._detector} rejects every mix-up")
@@ -104,8 +94,6 @@ class Mixups(Fingerprinted):
         records = sorted(journal.accepted[: experiment.mixup_count], key=lambda record: record["id"])
         models = ", ".join(sorted({Path(record["model"]).name for record in records}))
         notes = [f"The mix-ups' captions were written by {models}, not taken from the published set."]
-        if self._detector is not None and (
-            unchecked := sum(not record["fluency_checked"] for record in records)
-        ):
+        if self._detector is not None and (unchecked := sum(not record["fluency_checked"] for record in records)):
             notes.append(f"{unchecked:,} mix-ups date from a run without the fluency filter.")
         return [Mixup(record["id"], record["caption"], tuple(record["clips"])) for record in records], notes

@@ -55,9 +55,7 @@ class ModelCheck(Fingerprinted):
     def _extremes(self) -> list[Audio]:
         """A mix-up is as long as its longer clip, so these cover the mix-ups too."""
         clips = [
-            c
-            for name in self.experiment.recorded_sets
-            for c in self.experiment.workspace.audio(name).clips.values()
+            c for name in self.experiment.recorded_sets for c in self.experiment.workspace.audio(name).clips.values()
         ]
         return [choose(clips, key=lambda clip: clip.samples) for choose in (max, min)]
 

@@ -53,9 +53,7 @@ class ModelSource(Fingerprinted):
                 raise AacError(f"{self.folder / checkpoint}: no such checkpoint. There are: {present}")
             return file_digest(self.folder / checkpoint)
         if (summary := read_summary(self.folder)) is None:
-            raise AacError(
-                f"{self.folder}: no finished model. Run stages 8 and 9 first, or give --inference_aac_model"
-            )
+            raise AacError(f"{self.folder}: no finished model. Run stages 8 and 9 first, or give --inference_aac_model")
         return summary.digest
 
     @cached_property
@@ -67,6 +65,4 @@ class ModelSource(Fingerprinted):
         from espnet2_aac.store.load import load_model
 
         checkpoint = self.experiment.inference_aac_model if self.experiment.trains else ""
-        return load_model(
-            self.folder / checkpoint, allow_import=True
-        )  # its names came from the user's config
+        return load_model(self.folder / checkpoint, allow_import=True)  # its names came from the user's config

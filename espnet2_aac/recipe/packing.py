@@ -20,9 +20,7 @@ class Packing(Fingerprinted):
     experiment: Experiment
 
     def fingerprints(self) -> dict[str, Fingerprint]:
-        value = digest(
-            ModelSource(self.experiment).digest, self._inference(), self.experiment.inference.embedder
-        )
+        value = digest(ModelSource(self.experiment).digest, self._inference(), self.experiment.inference.embedder)
         return {"": Fingerprint(self.experiment.folder, "pack", value, (PACKED_FILE,))}
 
     def make(self, part: str) -> None:
@@ -42,7 +40,5 @@ class Packing(Fingerprinted):
         if config.tune_rerank and config.method == "sample":
             name = self.experiment.test_sets[0]
             Reranking(self.experiment, [name]).require()
-            conf["rerank_conf"] = formats.load("nbest", self.experiment.decode_dir(name) / WEIGHTS_FILE)[
-                "weights"
-            ]
+            conf["rerank_conf"] = formats.load("nbest", self.experiment.decode_dir(name) / WEIGHTS_FILE)["weights"]
         return conf

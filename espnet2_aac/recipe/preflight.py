@@ -32,7 +32,7 @@ class Preflight:
     def run(self) -> None:
         """Nothing large is downloaded while anything is known to be missing."""
         experiment = self._experiment
-        value = digest(signature(asdict(experiment)), detector_path().exists())
+        value = digest(signature(asdict(experiment) | {"workdir": None}), detector_path().exists())
         passed = Fingerprint(experiment.folder, "setup", value)
         checks = {} if passed.is_current() and self._models_are_here() else self._checks()
         problems = self._quick_problems()
@@ -40,9 +40,7 @@ class Preflight:
             failed, deferred = _attempt(checks)
         if checks:
             sets = {**self._corpora.sets, **measure_sets(experiment)}
-            downloads = {
-                Path(experiment.workdir, "downloads"): self._corpora.download_bytes + sum(deferred.values())
-            }
+            downloads = {Path(experiment.workdir, "downloads"): self._corpora.download_bytes + sum(deferred.values())}
             failed += disk_problems(needed_bytes(experiment, sets, self._parameters), downloads)
         _report(problems + failed)
         _report(_attempt({name: checks[name] for name in deferred})[0])
@@ -52,9 +50,7 @@ class Preflight:
     def _models_are_here(self) -> bool:
         experiment = self._experiment
         return (
-            experiment.workspace.pretrained.has_encoder
-            if experiment.trains
-            else not ModelSource(experiment).pending()
+            experiment.workspace.pretrained.has_encoder if experiment.trains else not ModelSource(experiment).pending()
         )
 
     def _quick_problems(self) -> list[str]:
@@ -78,9 +74,7 @@ class Preflight:
 
     def _checks(self) -> dict[str, Callable[[], object]]:
         experiment, pretrained = self._experiment, self._experiment.workspace.pretrained
-        filters_mixups = (
-            experiment.mixup_sets and experiment.mixup_fluency and experiment.mixup_source != "rule"
-        )
+        filters_mixups = experiment.mixup_sets and experiment.mixup_fluency and experiment.mixup_source != "rule"
         checks: list[tuple[str, object, Callable[[], object]]] = [
             ("Encoder (encoder_conf, or BEATS in db.sh)", experiment.trains, lambda: pretrained.encoder),
             ("Embedder (embedder_conf)", experiment.trains, lambda: pretrained.embedder),
@@ -88,16 +82,8 @@ class Preflight:
             ("Training config", experiment.trains, self._check_training),
             ("--pretrained_model", experiment.trains and experiment.pretrained_model, self._check_start),
             ("--inference_aac_model", not experiment.trains, ModelSource(experiment).run),
-            (
-                "Reranking's embedder",
-                not experiment.trains or experiment.inference.embedder,
-                self._check_reranking,
-            ),
-            (
-                "Mix-ups",
-                "mixup_published" in experiment.mixup_sets,
-                lambda: locate_published(experiment.mixup_file),
-            ),
+            ("Reranking's embedder", not experiment.trains or experiment.inference.embedder, self._check_reranking),
+            ("Mix-ups", "mixup_published" in experiment.mixup_sets, lambda: locate_published(experiment.mixup_file)),
             ("LLM", "mixup_llm" in experiment.mixup_sets, self._check_llm),
             ("Fluency", filters_mixups or experiment.inference.uses_detector, self._check_detector),
         ]
@@ -127,9 +113,7 @@ class Preflight:
         card = experiment.workspace.pretrained.embedder if experiment.trains else source.card.embedder
         embed = load_embedder(card, experiment.inference, "cpu")
         if embed is not None and card is not None and (size := embed(["a sound"]).shape[1]) != card.size:
-            raise AacError(
-                f"its vectors have {size} values, but the model's audio embeddings have {card.size}"
-            )
+            raise AacError(f"its vectors have {size} values, but the model's audio embeddings have {card.size}")
 
     def _check_llm(self) -> None:
         from espnet2_aac.mixup.chat import api_key
@@ -146,9 +130,7 @@ class Preflight:
 
     def _check_metrics(self, fetch: bool) -> None:
         wanted = self._experiment.metrics
-        if fetch and {"fense", "fer", "spider_fl"} & catalog.obstacles().keys() & set(
-            wanted or catalog.LABELS
-        ):
+        if fetch and {"fense", "fer", "spider_fl"} & catalog.obstacles().keys() & set(wanted or catalog.LABELS):
             with suppress(AacError):  # what stays missing is reported just below
                 fetch_fense_models()
         catalog.require_available(wanted)

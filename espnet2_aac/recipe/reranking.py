@@ -45,16 +45,9 @@ class Reranking(Fingerprinted):
     def fingerprints(self) -> dict[str, Fingerprint]:
         config, settings = self.experiment.inference, None
         if config.method == "sample":
-            embedder = config.uses_embedder and signature(
-                config.embedder or asdict(self.source.card)["embedder"]
-            )
+            embedder = config.uses_embedder and signature(config.embedder or asdict(self.source.card)["embedder"])
             tuned_on = config.tune_rerank and self.tuning_inputs()
-            settings = (
-                config.rerank_conf,
-                embedder,
-                config.fluency and signature(config.fluency_detector),
-                tuned_on,
-            )
+            settings = (config.rerank_conf, embedder, config.fluency and signature(config.fluency_detector), tuned_on)
         return {
             name: Fingerprint(
                 self.experiment.decode_dir(name),
@@ -75,22 +68,13 @@ class Reranking(Fingerprinted):
         tuning = self._tuning if config.method == "sample" and config.tune_rerank else None
         weights = tuning.weights if tuning else config.rerank_conf
         ranked = self.ranked(self.scored(part), weights)
-        if unfluent := [
-            clip.name for clip, nbest in zip(clips, ranked, strict=True) if nbest[0].fluent is False
-        ]:
+        if unfluent := [clip.name for clip, nbest in zip(clips, ranked, strict=True) if nbest[0].fluent is False]:
             logger.warning(
-                "%d clips have no fluent candidate and keep their best, such as %r",
-                len(unfluent),
-                unfluent[0],
+                "%d clips have no fluent candidate and keep their best, such as %r", len(unfluent), unfluent[0]
             )
-        records = (
-            nbest_record(clip.id, NBest(tuple(nbest), None))
-            for clip, nbest in zip(clips, ranked, strict=True)
-        )
+        records = (nbest_record(clip.id, NBest(tuple(nbest), None)) for clip, nbest in zip(clips, ranked, strict=True))
         formats.save_lines("nbest", folder / RANKED_FILE, records)
-        formats.save(
-            "nbest", folder / WEIGHTS_FILE, {"weights": asdict(weights), "tuning": tuning and asdict(tuning)}
-        )
+        formats.save("nbest", folder / WEIGHTS_FILE, {"weights": asdict(weights), "tuning": tuning and asdict(tuning)})
         rows = ((clip.name, nbest[0].text) for clip, nbest in zip(clips, ranked, strict=True))
         write_text(folder / CAPTIONS_FILE, format_candidates(rows))
 
@@ -116,9 +100,7 @@ class Reranking(Fingerprinted):
         return self._scored[name]
 
     def ranked(self, scored: list[list[Hypothesis]], weights: RerankWeights) -> list[list[Hypothesis]]:
-        return (
-            scored if self.experiment.inference.method == "beam" else rerank(scored, weights, self._detector)
-        )
+        return scored if self.experiment.inference.method == "beam" else rerank(scored, weights, self._detector)
 
     def tuning_inputs(self) -> object:
         """What tuned weights depend on. Raises if the validation set is a test set, by name or by its audio."""
@@ -134,9 +116,7 @@ class Reranking(Fingerprinted):
                 f"reranking weights are not tuned on {experiment.valid_set}, since it is a test set: its scores "
                 "would no longer be honest. Give a --valid_set of other clips"
             )
-        return self.nbest_digest(experiment.valid_set), [
-            clip.captions for clip in self.clips(experiment.valid_set)
-        ]
+        return self.nbest_digest(experiment.valid_set), [clip.captions for clip in self.clips(experiment.valid_set)]
 
     def tune(self, start: RerankWeights) -> "Tuning":
         from espnet2_aac.scoring.tuning import tune_weights

@@ -33,27 +33,18 @@ def write_results(experiment: Experiment) -> str:
     """Write the file, with every decoding of the current model, and return this run's scores as text."""
     scoring = Scoring(experiment)
     current = {experiment.decode_dir(name): scoring.read(name) for name in experiment.test_sets}
-    stored = {
-        p.parent: formats.load("scores", p)
-        for p in sorted(experiment.folder.glob(f"decode/*/*/{SCORES_FILE}"))
-    }
+    stored = {p.parent: formats.load("scores", p) for p in sorted(experiment.folder.glob(f"decode/*/*/{SCORES_FILE}"))}
     model = scoring.reranking.source.digest
-    records = current | {
-        folder: record for folder, record in stored.items() if record["system"]["model"] == model
-    }
+    records = current | {folder: record for folder, record in stored.items() if record["system"]["model"] == model}
     path = experiment.folder / "RESULTS.md"
     sections = [_section(folder, record, experiment.folder) for folder, record in records.items()]
-    write_text(
-        path, "\n\n".join([f"# Results of {_escaped(experiment.tag)}", *sections, _environment()]) + "\n"
-    )
+    write_text(path, "\n\n".join([f"# Results of {_escaped(experiment.tag)}", *sections, _environment()]) + "\n")
     tables = [
         f"{folder.name}\n\n{_table(folder, record)}\n- Listen: {folder / REPORT_FILE}"
         for folder, record in current.items()
     ]
     departures = {departure for record in current.values() for departure in record["system"]["departures"]}
-    return "\n\n".join(
-        [*tables, f"{path} has these scores and the run's {len(departures)} departures from the paper."]
-    )
+    return "\n\n".join([*tables, f"{path} has these scores and the run's {len(departures)} departures from the paper."])
 
 
 def _table(folder: Path, record: Record) -> str:
@@ -61,17 +52,11 @@ def _table(folder: Path, record: Record) -> str:
     system = record["system"]
     lines = [score_table(record, _PAPER[system["method"]] if whole_clotho else None)]
     if system["oracle_cider_d"] is not None:
-        lines.append(
-            f"Oracle CIDEr-D, with each clip's best candidate: {shown('cider_d', system['oracle_cider_d'])}."
-        )
+        lines.append(f"Oracle CIDEr-D, with each clip's best candidate: {shown('cider_d', system['oracle_cider_d'])}.")
     if tuning := system["tuning"]:
         weights = ", ".join(f"{name} {weight:g}" for name, weight in tuning["weights"].items())
-        tuned, untuned, oracle = (
-            shown("cider_d", tuning[key]) for key in ("score", "untuned_score", "oracle_score")
-        )
-        lines.append(
-            f"Tuned weights: {weights}. Validation CIDEr-D: {tuned}; untuned {untuned}; oracle {oracle}."
-        )
+        tuned, untuned, oracle = (shown("cider_d", tuning[key]) for key in ("score", "untuned_score", "oracle_score"))
+        lines.append(f"Tuned weights: {weights}. Validation CIDEr-D: {tuned}; untuned {untuned}; oracle {oracle}.")
     if system["without_fluent_candidate"]:
         lines.append(f"{system['without_fluent_candidate']} clips had no fluent candidate.")
     return "\n- ".join(lines)
@@ -102,15 +87,7 @@ def _commit() -> str:
     root = Path(__file__).parents[2]
     if not (root / ".git").exists() or not shutil.which("git"):
         return "unknown, since this is not a git checkout"
-    command = [
-        "git",
-        "-C",
-        str(root),
-        "describe",
-        "--always",
-        "--abbrev=40",
-        "--dirty= with uncommitted changes",
-    ]
+    command = ["git", "-C", str(root), "describe", "--always", "--abbrev=40", "--dirty= with uncommitted changes"]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or "unknown"
 
 

@@ -28,15 +28,11 @@ if TYPE_CHECKING:
 SCORES_FILE, REPORT_FILE = "scores.json", "report.html"
 
 
-def evaluate_set(
-    experiment: Experiment, name: str, clips: Sequence[Clip], captions: Sequence[str]
-) -> "Evaluation":
+def evaluate_set(experiment: Experiment, name: str, clips: Sequence[Clip], captions: Sequence[str]) -> "Evaluation":
     from espnet2_aac.scoring.metrics import evaluate
 
     # By name, as `espnet2-aac score` orders them, so that both draw the same resamples.
-    clips, captions = zip(
-        *sorted(zip(clips, captions, strict=True), key=lambda pair: pair[0].name), strict=True
-    )
+    clips, captions = zip(*sorted(zip(clips, captions, strict=True), key=lambda pair: pair[0].name), strict=True)
     evaluation = evaluate(
         [clip.name for clip in clips], captions, [clip.captions for clip in clips], experiment.metrics
     )
@@ -64,31 +60,21 @@ class Scoring(Fingerprinted):
                     f"{name} has no captions to score against. To caption it, use stage 14 or --stop-stage 11"
                 )
             value = digest(
-                captions.value,
-                file_digest(captions.folder / CAPTIONS_FILE),
-                references,
-                tools,
-                self._departures(name),
+                captions.value, file_digest(captions.folder / CAPTIONS_FILE), references, tools, self._departures(name)
             )
             fingerprints[name] = Fingerprint(captions.folder, "scores", value, (SCORES_FILE, REPORT_FILE))
         return fingerprints
 
     def read(self, name: str) -> Record:
         if not self.fingerprints()[name].is_current():
-            raise AacError(
-                f"{self.experiment.decode_dir(name)}: no scores for these settings. Run stage 12 first"
-            )
+            raise AacError(f"{self.experiment.decode_dir(name)}: no scores for these settings. Run stage 12 first")
         return formats.load("scores", self.experiment.decode_dir(name) / SCORES_FILE)
 
     def make(self, part: str) -> None:
         from espnet2_aac.scoring.report import write_report
         from espnet2_aac.scoring.tuning import candidate_scores, oracle_score
 
-        experiment, clips, folder = (
-            self.experiment,
-            self.reranking.clips(part),
-            self.experiment.decode_dir(part),
-        )
+        experiment, clips, folder = (self.experiment, self.reranking.clips(part), self.experiment.decode_dir(part))
         stored = read_nbest(folder / RANKED_FILE)
         lists = [stored[clip.id].hypotheses for clip in clips]
         captions = candidates_for([clip.name for clip in clips], folder / CAPTIONS_FILE)
@@ -97,23 +83,18 @@ class Scoring(Fingerprinted):
             "model": self.reranking.source.digest,
             "method": experiment.inference.method,
             "departures": self._departures(part),
-            "oracle_cider_d": record["cider_d"]
-            and oracle_score(candidate_scores(lists, [c.captions for c in clips])),
+            "oracle_cider_d": record["cider_d"] and oracle_score(candidate_scores(lists, [c.captions for c in clips])),
             "without_fluent_candidate": sum(nbest[0].fluent is False for nbest in lists),
             **formats.load("nbest", folder / WEIGHTS_FILE),
         }
         title = f"{experiment.tag}, {experiment.inference_tag}: {part}"
-        write_report(
-            folder / REPORT_FILE, title, clips, lists, record, self._departures(part), self._draw_curves()
-        )
+        write_report(folder / REPORT_FILE, title, clips, lists, record, self._departures(part), self._draw_curves())
         formats.save("scores", folder / SCORES_FILE, record)
 
     def _draw_curves(self) -> Path | None:
         from espnet2_aac.scoring.plots import plot_curves
 
-        summaries = {
-            stage: read_summary(self.experiment.folder / stage) for stage in ("pretrain", "finetune")
-        }
+        summaries = {stage: read_summary(self.experiment.folder / stage) for stage in ("pretrain", "finetune")}
         histories = {stage: summary.history for stage, summary in summaries.items() if summary}
         if not histories or not self.experiment.trains:
             return None
@@ -122,16 +103,10 @@ class Scoring(Fingerprinted):
 
     def _departures(self, name: str) -> list[str]:
         config = self.experiment.inference
-        unused = (
-            ("beam_conf",)
-            if config.method == "sample"
-            else ("sample_conf", "rerank_conf", "embedder", "fluency_")
-        )
+        unused = ("beam_conf",) if config.method == "sample" else ("sample_conf", "rerank_conf", "embedder", "fluency_")
         changed = differences(asdict(config), asdict(InferenceConfig()))
         without_effect = ("seed", "batch_size", "tune_rerank", *unused)
-        decoding = [
-            text for key, text in changed.items() if key != "fluency" and not key.startswith(without_effect)
-        ]
+        decoding = [text for key, text in changed.items() if key != "fluency" and not key.startswith(without_effect)]
         found = [
             *self.reranking.source.card.departures,
             *[f"Decoding: {', '.join(decoding)}."] * bool(decoding),

@@ -19,10 +19,7 @@ logger = logging.getLogger(__name__)
 
 def check_submission(experiment: Experiment, tags: Sequence[str]) -> list[Experiment]:
     """The experiments of `tags`, each with the settings of its last run. Raises before anything is decoded."""
-    if (
-        not experiment.submission_set
-        or not (experiment.workspace.data(experiment.submission_set) / "wav.scp").exists()
-    ):
+    if not experiment.submission_set or not (experiment.workspace.data(experiment.submission_set) / "wav.scp").exists():
         raise AacError(
             f"there is no set to submit: data/{experiment.submission_set or '<--submission_set>'} is missing. "
             "For Clotho, add the test split to the corpus and run stage 2 again"
@@ -44,22 +41,14 @@ def check_submission(experiment: Experiment, tags: Sequence[str]) -> list[Experi
 
 
 def submit(experiment: Experiment, tags: Sequence[str]) -> Path:
-    name, template, report = (
-        experiment.submission_set,
-        experiment.submission_template,
-        experiment.submission_report,
-    )
+    name, template, report = (experiment.submission_set, experiment.submission_template, experiment.submission_report)
     systems = [_describe(system, name) for system in check_submission(experiment, tags)]
     names = [clip.name for clip in read_data_dir(experiment.workspace.data(name))]
     path = experiment.folder / "submission.zip"
     meta = read_yaml(Path(template)) if template else None
-    write_submission(
-        path, experiment.submission_label, systems, names, meta, Path(report) if report else None
-    )
+    write_submission(path, experiment.submission_label, systems, names, meta, Path(report) if report else None)
     if not template:
-        logger.warning(
-            "The meta files hold only what we know. Give this year's template as --submission_template"
-        )
+        logger.warning("The meta files hold only what we know. Give this year's template as --submission_template")
     if not report:
         logger.warning("The package has no technical report. Give the PDF as --submission_report")
     return path

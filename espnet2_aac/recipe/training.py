@@ -63,10 +63,7 @@ class Training:
         settings = self._config_settings() | self._input_settings()
         self._set_aside_if_outdated(settings)
         self._refuse_changes(settings)
-        summary, best = (
-            read_summary(self.folder),
-            best_checkpoint(self.config.trainer["best_model_criterion"][0]),
-        )
+        summary, best = (read_summary(self.folder), best_checkpoint(self.config.trainer["best_model_criterion"][0]))
         if summary and summary.max_epoch == settings["max_epoch"] and (self.folder / best).exists():
             return 0
         (self.folder / SUMMARY_FILE).unlink(missing_ok=True)
@@ -122,14 +119,10 @@ class Training:
     def _set_aside_if_outdated(self, settings: Conf) -> None:
         """Longer pre-training was asked for, so fine-tuning starts again. The old run is kept."""
         recorded = self._recorded_settings()
-        if "the start" in recorded and recorded["the start"] != settings.get(
-            "the start", recorded["the start"]
-        ):
+        if "the start" in recorded and recorded["the start"] != settings.get("the start", recorded["the start"]):
             kept = self.folder.with_name(f"finetune.from-{recorded['the start'][:8]}")
             self.folder.rename(kept)
-            logger.info(
-                "Pre-training has a new best epoch, so fine-tuning starts again; the old run is in %s", kept
-            )
+            logger.info("Pre-training has a new best epoch, so fine-tuning starts again; the old run is in %s", kept)
 
     def _refuse_changes(self, settings: Conf) -> None:
         recorded = self._recorded_settings()

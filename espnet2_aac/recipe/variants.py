@@ -31,9 +31,7 @@ def variant_of(experiment: Experiment, model: str, method: str) -> Experiment:
     if model != "no_mixup":
         raise AacError(f"unknown variant {model!r}")
     if not experiment.pretrain_sets:  # then on the training set, for as many updates as the mix-ups gave
-        mixups = (
-            len(read_captions(experiment.workspace.data(experiment.mixup_sets[0]))) or experiment.mixup_count
-        )
+        mixups = len(read_captions(experiment.workspace.data(experiment.mixup_sets[0]))) or experiment.mixup_count
         variant = replace(
             variant, pretrain=replace(variant.pretrain, epoch_clips=variant.pretrain.epoch_clips or mixups)
         )

@@ -30,30 +30,16 @@ def write_ablation(table: Path, plot: Path, title: str, rows: Sequence[Row], not
     headline = next(name for name in _HEADLINES if name in everywhere)
     compared = [headline, *["sound_f1"] * ("sound_f1" in everywhere)]
     plain = [name for name in _PLAIN_COLUMNS if name in everywhere and name != headline]
-    changes = {
-        (row, name): difference(done[row][name], full[name], clips) for row in done for name in compared
-    }
+    changes = {(row, name): difference(done[row][name], full[name], clips) for row in done for name in compared}
 
-    lines = [
-        [
-            "System",
-            "Weights",
-            *map(label, plain),
-            *(t for name in compared for t in (label(name), "Difference")),
-        ]
-    ]
+    lines = [["System", "Weights", *map(label, plain), *(t for name in compared for t in (label(name), "Difference"))]]
     for row in rows:
-        cells = [
-            row.name,
-            " / ".join(f"{weight:g}" for weight in astuple(row.weights)) if row.weights else "",
-        ]
+        cells = [row.name, " / ".join(f"{weight:g}" for weight in astuple(row.weights)) if row.weights else ""]
         if metrics := done.get(row.name):
             cells += [shown(name, metrics[name].value) for name in plain]
             for name in compared:
                 change = changes[row.name, name]
-                cells.append(
-                    f"{shown(name, metrics[name].value)} ({span(name, *interval(metrics[name], clips))})"
-                )
+                cells.append(f"{shown(name, metrics[name].value)} ({span(name, *interval(metrics[name], clips))})")
                 paired = f"{shown(name, change.value, '+')} ({span(name, change.low, change.high, '+')})"
                 cells.append("" if row is rows[0] else paired)
         else:
@@ -61,9 +47,8 @@ def write_ablation(table: Path, plot: Path, title: str, rows: Sequence[Row], not
         lines.append(cells + [""] * (len(lines[0]) - len(cells)))
 
     plot_differences({row: astuple(changes[row, headline])[:3] for row in done}, label(headline), plot)
-    method = f"{clips} clips; scores in percent, with 95 % bootstrap intervals. Differences are paired, from the first row."
-    bullets = "\n".join(f"- {note}" for note in [method, *notes])
-    write_text(
-        table,
-        f"# Ablation of {title}\n\n{markdown_table(lines)}\n\n{bullets}\n\n![Differences]({plot.name})\n",
+    method = (
+        f"{clips} clips; scores in percent, with 95 % bootstrap intervals. Differences are paired, from the first row."
     )
+    bullets = "\n".join(f"- {note}" for note in [method, *notes])
+    write_text(table, f"# Ablation of {title}\n\n{markdown_table(lines)}\n\n{bullets}\n\n![Differences]({plot.name})\n")

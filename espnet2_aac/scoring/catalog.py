@@ -25,12 +25,7 @@ _ALIASES = {"bleu": ["bleu_1", "bleu_2", "bleu_3", "bleu_4"], "vocab": ["vocab.c
 
 
 def resolve_names(names: Iterable[str]) -> list[str]:
-    wanted = [
-        full
-        for name in names
-        for key in [name.lower().replace("-", "_")]
-        for full in _ALIASES.get(key, [key])
-    ]
+    wanted = [full for name in names for key in [name.lower().replace("-", "_")] for full in _ALIASES.get(key, [key])]
     for name in wanted:
         if name not in LABELS:
             raise AacError(f"unknown metric {name!r}{closest(name, LABELS)}. Known: {', '.join(LABELS)}")
@@ -55,17 +50,14 @@ def obstacles() -> dict[str, str]:
 
 def require_available(names: Iterable[str]) -> None:
     blocked = obstacles()
-    if problems := [
-        f"{LABELS[name]} cannot be computed: {blocked[name]}" for name in names if name in blocked
-    ]:
+    if problems := [f"{LABELS[name]} cannot be computed: {blocked[name]}" for name in names if name in blocked]:
         raise AacError("\n".join(problems))
 
 
 def by_reason(reasons: Mapping[str, str]) -> dict[str, str]:
     """From metrics and their reasons to each reason and its metrics' labels."""
     return {
-        reason: ", ".join(LABELS[name] for name in reasons if reasons[name] == reason)
-        for reason in reasons.values()
+        reason: ", ".join(LABELS[name] for name in reasons if reasons[name] == reason) for reason in reasons.values()
     }
 
 

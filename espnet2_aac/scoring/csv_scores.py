@@ -11,13 +11,9 @@ from espnet2_aac.scoring.join import candidates_for
 from espnet2_aac.scoring.statistics import difference
 
 
-def score_csv(
-    candidates: Path, references: Path, metrics: Sequence[str] = (), baseline: Path | None = None
-) -> Record:
+def score_csv(candidates: Path, references: Path, metrics: Sequence[str] = (), baseline: Path | None = None) -> Record:
     wanted = resolve_names(metrics)
-    rows = sorted(
-        read_references(references), key=lambda row: row.name
-    )  # so row order cannot move an interval
+    rows = sorted(read_references(references), key=lambda row: row.name)  # so row order cannot move an interval
     names, texts = [row.name for row in rows], [row.captions for row in rows]
     systems = [candidates_for(names, path) for path in (candidates, baseline) if path is not None]
     require_available(wanted)

@@ -14,9 +14,7 @@ def sentence_model() -> str:
 
 
 def detector_obstacle() -> str | None:
-    return (
-        None if detector_path().is_file() else f"FENSE's detector is not downloaded; run '{INSTALL_COMMAND}'"
-    )
+    return None if detector_path().is_file() else f"FENSE's detector is not downloaded; run '{INSTALL_COMMAND}'"
 
 
 def sentence_model_obstacle() -> str | None:

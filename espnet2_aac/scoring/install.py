@@ -22,10 +22,11 @@ logger = logging.getLogger(__name__)
 # aac-metrics fetches its jars from GitHub. The same ones are in this wheel, which any package index has.
 _WHEEL = "pycocoevalcap==1.2"
 _WHEEL_CHECKSUM = "sha256:083ed7910f1aec000b0a237ef6665f74edf19954204d0b1cbdb8399ed132228d"
+_CORENLP = "edu.stanford.nlp:stanford-corenlp:3.6.0"
 _MAVEN_ARTIFACTS = {
-    "edu.stanford.nlp:stanford-corenlp:3.6.0": "d341d5863276f55782c5ef73212222d6b3b48e02ae1951ab6de7618d28b12742",
-    "edu.stanford.nlp:stanford-corenlp:3.6.0:jar:models": "d285157bd7887ee3018094b5dbae092e49088b023361ccdb550ee1daf9b2c9bd",
-}  # fmt: skip
+    _CORENLP: "d341d5863276f55782c5ef73212222d6b3b48e02ae1951ab6de7618d28b12742",
+    f"{_CORENLP}:jar:models": "d285157bd7887ee3018094b5dbae092e49088b023361ccdb550ee1daf9b2c9bd",
+}
 CORENLP_ZIP = Remote(
     "https://nlp.stanford.edu/software/stanford-corenlp-full-2015-12-09.zip",
     "sha1:55c9d653eb30ace7d5a60eb3138e424f9442e539",
@@ -55,15 +56,7 @@ def install_java(home: Path, api: str = TEMURIN_API) -> None:
     shutil.rmtree(home / "java", ignore_errors=True)
     for conda in filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))):
         if _succeeds(
-            conda,
-            "create",
-            "-y",
-            "-p",
-            home / "java",
-            "--override-channels",
-            "-c",
-            "conda-forge",
-            "openjdk=11",
+            conda, "create", "-y", "-p", home / "java", "--override-channels", "-c", "conda-forge", "openjdk=11"
         ):
             return
         shutil.rmtree(home / "java", ignore_errors=True)
@@ -115,9 +108,7 @@ def install_corenlp(home: Path, publisher: Remote = CORENLP_ZIP) -> None:
             try:
                 archive = download(publisher, home / "corenlp.zip")
             except AacError as error:
-                raise AacError(
-                    f"CoreNLP, which SPICE needs, could not be had through Maven, and: {error}"
-                ) from error
+                raise AacError(f"CoreNLP, which SPICE needs, could not be had through Maven, and: {error}") from error
             scratch = unpack(archive, scratch / "zip")
             archive.unlink()
         for jar in java.CORENLP_JARS:

@@ -76,9 +76,7 @@ def write_launcher(java: Java, folder: Path) -> Path:
 
 def _major_version(path: Path) -> int:
     try:
-        banner = subprocess.run(
-            [path, "-version"], capture_output=True, text=True, timeout=60, check=True
-        ).stderr
+        banner = subprocess.run([path, "-version"], capture_output=True, text=True, timeout=60, check=True).stderr
     except (OSError, subprocess.SubprocessError):
         return 0
     match = re.search(r'version "(?:1\.)?(\d+)', banner)

@@ -20,13 +20,9 @@ def candidates_for(names: Sequence[str], path: Path) -> list[str]:
         "extra": [row.name for row, name in zip(rows, matched, strict=True) if name is None],
         "doubled": [name for name in names if counts[name] > 1],
     }
-    if lines := [
-        f"  {len(found)} {kind}: {listing(found, _MOST_LISTED)}" for kind, found in problems.items() if found
-    ]:
+    if lines := [f"  {len(found)} {kind}: {listing(found, _MOST_LISTED)}" for kind, found in problems.items() if found]:
         raise AacError(
-            "\n".join(
-                [f"{path}: does not have exactly one caption for each of the {len(names)} files", *lines]
-            )
+            "\n".join([f"{path}: does not have exactly one caption for each of the {len(names)} files", *lines])
         )
     captions = {name: row.captions[0] for row, name in zip(rows, matched, strict=True)}
     return [captions[name] for name in names]

@@ -34,9 +34,7 @@ class Evaluation:
 
     def to_record(self) -> Record:
         """What `scores.json` holds."""
-        per_clip = {
-            name: metric.per_clip for name, metric in self.metrics.items() if metric.per_clip is not None
-        }
+        per_clip = {name: metric.per_clip for name, metric in self.metrics.items() if metric.per_clip is not None}
         return {
             **dict.fromkeys(catalog.LABELS),
             **{name: metric.value for name, metric in self.metrics.items()},
@@ -51,17 +49,12 @@ class Evaluation:
 
 
 def evaluate(
-    names: Sequence[str],
-    candidates: Sequence[str],
-    references: Sequence[Sequence[str]],
-    wanted: Sequence[str] = (),
+    names: Sequence[str], candidates: Sequence[str], references: Sequence[Sequence[str]], wanted: Sequence[str] = ()
 ) -> Evaluation:
     """Every metric that can be computed, or exactly those `wanted`, for which a failure is an error."""
     if wanted:
         catalog.require_available(wanted)
-    not_computed = (
-        {n: "not asked for" for n in catalog.LABELS if n not in wanted} if wanted else catalog.obstacles()
-    )
+    not_computed = {n: "not asked for" for n in catalog.LABELS if n not in wanted} if wanted else catalog.obstacles()
     metrics = {}
     with tempfile.TemporaryDirectory() as scratch:
         scorer = _Scorer(candidates, references, Path(scratch))
@@ -78,18 +71,13 @@ def evaluate(
 class _Scorer:
     def __init__(self, candidates: Sequence[str], references: Sequence[Sequence[str]], scratch: Path) -> None:
         self._scratch, self._results = scratch, dict[str, Metric | AacError]()
-        texts = [
-            normalize_caption(text) for text in (*candidates, *(t for texts in references for t in texts))
-        ]
+        texts = [normalize_caption(text) for text in (*candidates, *(t for texts in references for t in texts))]
         found = java.find_java()
         if (obstacle := java.obstacle(found, java.TOKENIZER_JAR)) or found is None:
             self.tokenizer = f"spaces, on normalised captions, since {obstacle}"
         else:
             self.tokenizer = "Stanford's PTB tokenizer, on normalised captions"
-            self._java = {
-                "java_path": str(java.write_launcher(found, scratch)),
-                "cache_path": str(java.tools_home()),
-            }
+            self._java = {"java_path": str(java.write_launcher(found, scratch)), "cache_path": str(java.tools_home())}
             # A last line that is not empty, which the tokenizer would drop.
             texts = self._run_java(preprocess_mono_sents, [*texts, "end"], tmp_path=str(scratch))[:-1]
         remaining = iter(texts)
@@ -112,9 +100,7 @@ class _Scorer:
         match name:
             case "bleu_1" | "bleu_2" | "bleu_3" | "bleu_4":
                 corpus, clips = bleu(*self._both, n=int(name[-1]))
-                return Metric(
-                    float(corpus[name]), clips[name].tolist(), bleu_statistic(*self._both, int(name[-1]))
-                )
+                return Metric(float(corpus[name]), clips[name].tolist(), bleu_statistic(*self._both, int(name[-1])))
             case "rouge_l":
                 return mean_metric(rouge_l(*self._both)[1][name])
             case "cider_d":
@@ -124,12 +110,8 @@ class _Scorer:
             case "meteor":
                 # METEOR pools counts that it does not report. A mean weighted by length resamples nearly alike.
                 corpus, clips = self._run_java(meteor, *self._both)
-                lengths = np.array(
-                    [np.mean([len(text.split()) for text in texts]) for texts in self._references]
-                )
-                return Metric(
-                    float(corpus[name]), clips[name].tolist(), weighted_mean(clips[name].numpy(), lengths)
-                )
+                lengths = np.array([np.mean([len(text.split()) for text in texts]) for texts in self._references])
+                return Metric(float(corpus[name]), clips[name].tolist(), weighted_mean(clips[name].numpy(), lengths))
             case "spice":
                 scores = self._run_java(spice, *self._both, tmp_path=str(self._scratch))[1][name]
                 return mean_metric(scores.nan_to_num(0.0))  # NaN: neither side had a tuple to match

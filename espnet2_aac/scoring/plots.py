@@ -22,10 +22,7 @@ def plot_curves(histories: Mapping[str, Sequence[Mapping[str, float]]], path: Pa
                 continue
             for phase in "train", "valid":
                 axes.plot(
-                    range(1, len(history) + 1),
-                    [epoch[f"{phase}.{name}"] for epoch in history],
-                    ".-",
-                    label=phase,
+                    range(1, len(history) + 1), [epoch[f"{phase}.{name}"] for epoch in history], ".-", label=phase
                 )
             axes.set(title=f"{stage}: {title}", xlabel="epoch")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))

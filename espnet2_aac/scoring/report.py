@@ -44,12 +44,8 @@ def write_report(
         }
         for clip, nbest in zip(clips, lists, strict=True)
     ]
-    totals = [
-        (label(n), shown(n, scores[n]), span(n, *ends)) for n, ends in scores["confidence_intervals"].items()
-    ]
-    template = Environment(loader=PackageLoader("espnet2_aac.scoring"), autoescape=True).get_template(
-        "report.html"
-    )
+    totals = [(label(n), shown(n, scores[n]), span(n, *ends)) for n, ends in scores["confidence_intervals"].items()]
+    template = Environment(loader=PackageLoader("espnet2_aac.scoring"), autoescape=True).get_template("report.html")
     page = template.render(
         title=title,
         totals=totals,

@@ -36,9 +36,7 @@ def vocabulary_statistic(candidates: Sequence[str]) -> Statistic:
     for clip, candidate in enumerate(candidates):
         for word in set(candidate.split()):
             clips_of[word].append(clip)
-    return lambda draws: sum(
-        (draws[:, clips].any(axis=1) for clips in clips_of.values()), np.zeros(len(draws))
-    )
+    return lambda draws: sum((draws[:, clips].any(axis=1) for clips in clips_of.values()), np.zeros(len(draws)))
 
 
 def _ngrams(words: list[str], n: int) -> Counter[tuple[str, ...]]:

@@ -59,6 +59,6 @@ def _deviations(metric: Metric, clips: int) -> np.ndarray:
 def _draws(clips: int) -> Iterator[np.ndarray]:
     rng = np.random.default_rng(0)
     for _ in range(RESAMPLES // 100):
-        yield np.stack(
-            [np.bincount(rng.integers(clips, size=clips), minlength=clips) for _ in range(100)]
-        ).astype(float)
+        yield np.stack([np.bincount(rng.integers(clips, size=clips), minlength=clips) for _ in range(100)]).astype(
+            float
+        )

@@ -31,9 +31,7 @@ _METRIC_KEYS = {re.sub(r"\W|_", "", name): name for name in LABELS} | {
 }
 _BARE_TEMPLATE: Conf = {
     "submission": {"label": None},
-    "system": {
-        "complexity": dict.fromkeys(("learnable_parameters", "frozen_parameters", "total_parameters"))
-    },
+    "system": {"complexity": dict.fromkeys(("learnable_parameters", "frozen_parameters", "total_parameters"))},
     "results": {"development_testing": dict.fromkeys(LABELS)},
 }
 
@@ -47,12 +45,7 @@ class System:
 
 
 def write_submission(
-    path: Path,
-    label: str,
-    systems: Sequence[System],
-    names: Sequence[str],
-    template: Conf | None,
-    report: Path | None,
+    path: Path, label: str, systems: Sequence[System], names: Sequence[str], template: Conf | None, report: Path | None
 ) -> None:
     """`label` is like `Lastname_Institute_task6`; the systems are numbered after it."""
     task = match[0] if (match := re.search(r"task\d+", label)) else "task6"
@@ -64,13 +57,9 @@ def write_submission(
                 raise AacError(f"{system.output}: the caption of {name!r} is empty")
         filled: list[str] = []
         meta = _fill(template or _BARE_TEMPLATE, (), own, system, filled)
-        logger.info(
-            "%s: filled in %s. Any other field is as in the template", own, ", ".join(filled) or "nothing"
-        )
+        logger.info("%s: filled in %s. Any other field is as in the template", own, ", ".join(filled) or "nothing")
         files[f"{task}/{own}/{own}.output.csv"] = system.output.read_bytes()
-        files[f"{task}/{own}/{own}.meta.yaml"] = yaml.safe_dump(
-            meta, sort_keys=False, allow_unicode=True
-        ).encode()
+        files[f"{task}/{own}/{own}.meta.yaml"] = yaml.safe_dump(meta, sort_keys=False, allow_unicode=True).encode()
     with atomic_open(path) as stream, zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in files.items():
             archive.writestr(name, data)

@@ -32,7 +32,5 @@ def score_table(record: Record, paper: Mapping[str, float] | None = None) -> str
             rows[-1] += [span(name, change["low"], change["high"], "+"), f"{change['p_value']:.3f}"]
         rows[-1] += [""] * (len(rows[0]) - len(rows[-1]))
     notes = [f"{len(record['per_clip'])} clips; scores in percent. Tokenizer: {record['tokenizer']}."]
-    notes += [
-        f"Not computed: {names}: {reason}." for reason, names in by_reason(record["not_computed"]).items()
-    ]
+    notes += [f"Not computed: {names}: {reason}." for reason, names in by_reason(record["not_computed"]).items()]
     return markdown_table(rows) + "\n\n" + "\n".join(f"- {note}" for note in notes)

@@ -37,9 +37,7 @@ def candidate_scores(
     scores: list[dict[str, float]] = [{} for _ in lists]
     for rank in progress(range(max(map(len, lists))), "candidates"):
         texts = [nbest[min(rank, len(nbest) - 1)].text for nbest in lists]
-        for known, text, score in zip(
-            scores, texts, cider_d(texts, normalized)[1]["cider_d"].tolist(), strict=True
-        ):
+        for known, text, score in zip(scores, texts, cider_d(texts, normalized)[1]["cider_d"].tolist(), strict=True):
             known[text] = score
     return scores
 
@@ -66,9 +64,7 @@ def tune_weights(
     origin = np.array(astuple(start)) / sum(astuple(start))
     grid.sort(key=lambda point: np.abs(point - origin).sum())
     results = {
-        weights: result(weights)
-        for point in progress(grid, "weights")
-        for weights in [RerankWeights(*point.tolist())]
+        weights: result(weights) for point in progress(grid, "weights") for weights in [RerankWeights(*point.tolist())]
     }
     best = max(results, key=results.__getitem__)
     return Tuning(best, results[best], result(start), oracle_score(scores))

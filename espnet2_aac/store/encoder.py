@@ -1,13 +1,12 @@
 """An audio encoder as a card and weights, from which it is rebuilt without its original files."""
 
 import hashlib
-import json
 
 import torch
 from torch import nn
 
 from espnet2_aac.config import Conf
-from espnet2_aac.encoders.base import AudioEncoder, build_encoder, extract_features
+from espnet2_aac.encoders.base import AudioEncoder, build_encoder, extract_features, portable_conf
 from espnet2_aac.fileio.fingerprint import digest
 from espnet2_aac.fileio.weights import State, load_strictly
 from espnet2_aac.store.card import EncoderCard
@@ -16,8 +15,7 @@ _PROBE_SECONDS = 10
 
 
 def describe_encoder(name: str, conf: Conf, encoder: AudioEncoder) -> EncoderCard:
-    if hasattr(encoder, "portable_conf"):
-        conf = json.loads(json.dumps(encoder.portable_conf()))  # type: ignore[operator]
+    conf = portable_conf(encoder, conf)
     bands = getattr(encoder, "bands", 1)
     tokens = len(extract_features(encoder, [torch.zeros(_PROBE_SECONDS * encoder.sample_rate)])[0])
     return EncoderCard(

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders import ENCODERS
@@ -14,14 +15,7 @@ from espnet2_aac.fileio.hub import fetch
 from espnet2_aac.fileio.weights import State, load_strictly, load_torch_file, state_from_bytes, with_prefix
 from espnet2_aac.model import POSTENCODERS
 from espnet2_aac.model.caption_model import CaptionModel
-from espnet2_aac.store.card import (
-    CARD_FILE,
-    ENCODER_FILE,
-    TOKENIZER_FILE,
-    WEIGHTS_FILE,
-    ModelCard,
-    parse_card,
-)
+from espnet2_aac.store.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard, parse_card
 from espnet2_aac.store.encoder import encoder_digest, restore_encoder
 from espnet2_aac.store.release import load_release
 from espnet2_aac.store.tokenizer import CaptionTokenizer
@@ -59,7 +53,7 @@ def _load_folder(folder: Path, weights: str | None, allow_import: Allowed) -> Tr
     path = folder / (weights or card.weights)
     if not path.is_file():
         raise AacError(f"{path}: no such file; has training finished an epoch?")
-    state = load_torch_file(path) if path.suffix == ".pth" else state_from_bytes(path.read_bytes(), path)
+    state: Any = load_torch_file(path) if path.suffix == ".pth" else state_from_bytes(path.read_bytes(), path)
     state = state.get("model", state)  # checkpoint.pth holds the optimiser too
     return _assemble(card, state, lambda name: (folder / name).read_bytes(), path)
 

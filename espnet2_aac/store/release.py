@@ -30,11 +30,7 @@ _RENAMES = {
 }
 _ELSEWHERE_OR_UNUSED = ("encoder.", "postencoder.pos_conv_embed.", "lm_head.", "final_logits_bias")
 # Variants of the authors' code that their released model does not use, and that shapes do not show.
-_REQUIRED_CONFIG = {
-    "activation_function": "gelu",
-    "scale_embedding": False,
-    "use_weighted_encoder_repr": False,
-}
+_REQUIRED_CONFIG = {"activation_function": "gelu", "scale_embedding": False, "use_weighted_encoder_repr": False}
 
 
 def load_release(folder: Path) -> TrainedModel:
@@ -49,9 +45,7 @@ def load_release(folder: Path) -> TrainedModel:
         if not torch.equal(published["lm_head.weight"], published["decoder.embed_tokens.weight"]):
             raise AacError(f"{path}: its output matrix is not tied to its embedding, which is not supported")
     except (KeyError, ValueError) as error:
-        raise AacError(
-            f"{folder}: not in the format of the authors' release: {error} is missing or wrong"
-        ) from error
+        raise AacError(f"{folder}: not in the format of the authors' release: {error} is missing or wrong") from error
 
     sizes, encoder_state = convert_beats(with_prefix(published, "encoder."), {}, path)
     encoder = build_encoder("beats", {"checkpoint": None, "layer": layer, "sizes": asdict(sizes)})
@@ -60,9 +54,7 @@ def load_release(folder: Path) -> TrainedModel:
     load_strictly(model, state, path)
     size = architecture.embedding_size
     card = ModelCard(
-        architecture,
-        describe_encoder("beats", {}, encoder),
-        EmbedderCard("instructor", {}, size) if size else None,
+        architecture, describe_encoder("beats", {}, encoder), EmbedderCard("instructor", {}, size) if size else None
     )
     return TrainedModel(card, encoder, model, CaptionTokenizer.from_pretrained(TrainConfig.tokenizer))
 

@@ -21,9 +21,7 @@ def load_embedder(card: EmbedderCard | None, config: InferenceConfig, device: st
             name, conf = card.name, card.conf | conf
         return EMBEDDERS.build(name, conf, device)
     if card.local_files:
-        raise AacError(
-            f"the model's embedder was a local folder ({card.name} {card.conf}); name it with --embedder"
-        )
+        raise AacError(f"the model's embedder was a local folder ({card.name} {card.conf}); name it with --embedder")
     return EMBEDDERS.build(card.name, card.conf, device)
 
 
@@ -33,6 +31,4 @@ def load_detector(config: InferenceConfig, device: str) -> FluencyDetector | Non
     try:
         return FluencyDetector(config.fluency_detector, device)
     except AacError as error:
-        raise AacError(
-            f"{error}; or do without: --no-fluency, or 'fluency: false' in a decoding config"
-        ) from error
+        raise AacError(f"{error}; or do without: --no-fluency, or 'fluency: false' in a decoding config") from error

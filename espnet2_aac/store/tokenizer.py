@@ -42,10 +42,7 @@ class CaptionTokenizer:
 
     def encode(self, caption: str) -> list[int]:
         """The decoder's target: the normalised caption with no BOS and no leading space, then EOS."""
-        return [
-            *self._tokenizer.encode(normalize_caption(caption), add_special_tokens=False).ids,
-            self.eos_id,
-        ]
+        return [*self._tokenizer.encode(normalize_caption(caption), add_special_tokens=False).ids, self.eos_id]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), skip_special_tokens=True)

@@ -78,9 +78,7 @@ class AACTask(AbsTask):
             logger.info("There is no spectrogram to augment, so the encoder's output is masked instead")
         names = [f"{name}." for name, _ in wrapper.named_parameters()]
         if unknown := [key for key in args.freeze_param if not any(n.startswith(f"{key}.") for n in names)]:
-            raise AacError(
-                f"freeze_param: the model has no {unknown[0]!r}; its parts are named like 'model.decoder'"
-            )
+            raise AacError(f"freeze_param: the model has no {unknown[0]!r}; its parts are named like 'model.decoder'")
         if not args.dist_rank:
             inherited = start.card.departures if start else ()
             plan = _epoch_plan(config, len(collect_examples(workspace, args.train_set)), args.dist_world_size)
@@ -89,9 +87,7 @@ class AACTask(AbsTask):
         return wrapper
 
     @classmethod
-    def build_optimizers(
-        cls, args: argparse.Namespace, model: torch.nn.Module
-    ) -> list[torch.optim.Optimizer]:
+    def build_optimizers(cls, args: argparse.Namespace, model: torch.nn.Module) -> list[torch.optim.Optimizer]:
         return [build_optimizer(options.config_of(args), model)]
 
     @classmethod

@@ -18,9 +18,7 @@ from espnet2_aac.train.specaug import augment_spectrogram, mask_tokens
 class ESPnetAACModel(AbsESPnetModel):
     """Without an `encoder`, batches hold dumped features."""
 
-    def __init__(
-        self, model: CaptionModel, encoder: nn.Module | None, bands: int, config: TrainConfig
-    ) -> None:
+    def __init__(self, model: CaptionModel, encoder: nn.Module | None, bands: int, config: TrainConfig) -> None:
         super().__init__()
         self.model, self._bands, self._config = model, bands, config
         # Only a trained encoder is a submodule. A frozen one so stays in evaluation mode, and out of the
@@ -66,11 +64,7 @@ class ESPnetAACModel(AbsESPnetModel):
     def _features(self, speech: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         augment, conf = self.training and self._config.specaug, self._config.specaug_conf
         for encoder in self._encoders:
-            options = (
-                {"augment": partial(augment_spectrogram, conf)}
-                if augment and self.augments_spectrogram
-                else {}
-            )
+            options = {"augment": partial(augment_spectrogram, conf)} if augment and self.augments_spectrogram else {}
             with torch.set_grad_enabled(torch.is_grad_enabled() and self.encoder is not None):
                 speech, lengths, *_ = encoder.to(speech.device)(speech, lengths, **options)
         if augment and not self.augments_spectrogram:

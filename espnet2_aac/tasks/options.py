@@ -35,9 +35,7 @@ class OpenChoices(ClassChoices):
 
     def add_arguments(self, parser: Any) -> None:
         known = ", ".join(self._registry.table())
-        parser.add_argument(
-            f"--{self.name}", type=str_or_none, default=self.default, help=f"{known}, or module:Class"
-        )
+        parser.add_argument(f"--{self.name}", type=str_or_none, default=self.default, help=f"{known}, or module:Class")
         parser.add_argument(f"--{self.name}_conf", action=NestedDictAction, default={}, help="Its arguments")
 
 
@@ -60,11 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     types: dict[type, Any] = {bool: str2bool, int: int, str: str, type(None): int_or_none}
     for key in TrainConfig.own_keys():
         if not key.startswith(("encoder", "postencoder", "embedder")):
-            kind = (
-                {"action": NestedDictAction}
-                if key.endswith("_conf")
-                else {"type": types[type(defaults[key])]}
-            )
+            kind = {"action": NestedDictAction} if key.endswith("_conf") else {"type": types[type(defaults[key])]}
             group.add_argument(f"--{key}", **kind, help="See the docs")
     parser.set_defaults(**defaults, num_att_plot=0, required=["output_dir", "train_set", "valid_set"])
 

@@ -40,9 +40,7 @@ class EpochPlan:
         rounds = [rng.permutation(available) for _ in range(math.ceil(self.clips / available))]
         updates = np.array_split(np.concatenate(rounds)[: self.clips], self.updates)
         per_update = self.accumulation * self.devices
-        return [
-            batch for update in updates for batch in np.array_split(update, per_update)[rank :: self.devices]
-        ]
+        return [batch for update in updates for batch in np.array_split(update, per_update)[rank :: self.devices]]
 
 
 def validation_batches(clips: int, batch_size: int, devices: int, rank: int) -> list[np.ndarray]:

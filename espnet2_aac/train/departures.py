@@ -22,9 +22,7 @@ _PAPER_COMPONENTS: Conf = {
     "embedder_conf": {"model": "hkunlp/instructor-xl", "instruction": "Represent the audio caption: "},
 }
 _MODEL_KEYS = ("encoder", "postencoder", "model_conf", "decoder_conf", "tokenizer", "embedder")
-_WITHOUT_EFFECT = {*RESUMABLE_OPTIONS, "seed", "keep_nbest_models", "feats_type", "feats_bits"} - {
-    "max_epoch"
-}
+_WITHOUT_EFFECT = {*RESUMABLE_OPTIONS, "seed", "keep_nbest_models", "feats_type", "feats_bits"} - {"max_epoch"}
 
 
 def differences(conf: Conf, paper: Conf) -> dict[str, str]:
@@ -37,15 +35,11 @@ def differences(conf: Conf, paper: Conf) -> dict[str, str]:
     }
 
 
-def training_departures(
-    workspace: Workspace, sets: Sequence[str], finetuning: bool, plan: EpochPlan
-) -> list[str]:
+def training_departures(workspace: Workspace, sets: Sequence[str], finetuning: bool, plan: EpochPlan) -> list[str]:
     """`sets` are the training sets and then the validation set."""
     config, stage = workspace.config, "Fine-tuning" if finetuning else "Pre-training"
     paper = TrainConfig.from_conf(_PAPER_COMPONENTS | (PAPER_FINETUNING if finetuning else {}), "the paper")
-    changed = {
-        k: v for k, v in differences(config.to_conf(), paper.to_conf()).items() if k not in _WITHOUT_EFFECT
-    }
+    changed = {k: v for k, v in differences(config.to_conf(), paper.to_conf()).items() if k not in _WITHOUT_EFFECT}
     model = [text for key, text in changed.items() if key.startswith(_MODEL_KEYS)]
     training = [text for key, text in changed.items() if not key.startswith(_MODEL_KEYS)]
     total, warmup = (
@@ -53,14 +47,12 @@ def training_departures(
         config.trainer["scheduler_conf"].get("warmup_steps", 0),
     )
     found = {
-        "The audio encoder is untrained: its weights are random.": config.encoder_conf.get("checkpoint", "")
-        is None,
+        "The audio encoder is untrained: its weights are random.": config.encoder_conf.get("checkpoint", "") is None,
         f"Model: {', '.join(model)}.": model,
         f"{stage}: {', '.join(training)}.": training,
         f"Trained on dumped features ({config.feats_bits} bits): the token grid is masked in place of SpecAugment "
         "on the spectrogram, and a mix-up keeps one gain and offset.": config.feats_type == "dumped",
-        f"{stage} has only {total} updates, so its warm-up takes {usable_warmup(warmup, total)}.": warmup
-        >= total,
+        f"{stage} has only {total} updates, so its warm-up takes {usable_warmup(warmup, total)}.": warmup >= total,
         f"{stage} shares an update among {plan.devices} devices, so InfoNCE sees smaller batches.": (
             plan.accum_grad % plan.devices
         ),

@@ -56,13 +56,9 @@ def _examples_of(workspace: Workspace, name: str) -> list[Example]:
         raise AacError(f"{data}: no captions to train or validate on. Has stage 2 (6 for mix-ups) run?")
     if workspace.config.feats_type == "dumped":
         clips, locations = workspace.audio(name).clips, workspace.existing_features(name).locations()
-        return [
-            Example(key, captions[key], clip.digest, features=locations[key]) for key, clip in clips.items()
-        ]
+        return [Example(key, captions[key], clip.digest, features=locations[key]) for key, clip in clips.items()]
     if is_mixup_dir(data):
         mixtures = read_mixtures(data, workspace.audio(read_source_set(data)).clips)
-        return [
-            Example(key, captions[key], a.digest + b.digest, audio=(a.path, b.path)) for key, a, b in mixtures
-        ]
+        return [Example(key, captions[key], a.digest + b.digest, audio=(a.path, b.path)) for key, a, b in mixtures]
     clips = workspace.audio(name).clips
     return [Example(key, captions[key], clip.digest, audio=(clip.path,)) for key, clip in clips.items()]

@@ -15,12 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 def write_model_files(
-    folder: Path,
-    workspace: Workspace,
-    sets: Sequence[str],
-    plan: EpochPlan,
-    finetuning: bool,
-    inherited: Sequence[str],
+    folder: Path, workspace: Workspace, sets: Sequence[str], plan: EpochPlan, finetuning: bool, inherited: Sequence[str]
 ) -> None:
     """`inherited` are the departures of the model that fine-tuning starts from."""
     pretrained = workspace.pretrained
@@ -30,6 +25,4 @@ def write_model_files(
     weights = best_checkpoint(workspace.config.trainer["best_model_criterion"][0])
     copy_file(pretrained.encoder_dir / ENCODER_FILE, folder / ENCODER_FILE)
     copy_file(pretrained.tokenizer_dir / TOKENIZER_FILE, folder / TOKENIZER_FILE)
-    ModelCard(pretrained.architecture, pretrained.encoder, pretrained.embedder, weights, departures).save(
-        folder
-    )
+    ModelCard(pretrained.architecture, pretrained.encoder, pretrained.embedder, weights, departures).save(folder)

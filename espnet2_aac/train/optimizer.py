@@ -10,7 +10,8 @@ from espnet2_aac.train.schedule import learning_rate_factor
 
 
 def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
-    decayed, exempt = [], []
+    decayed: list[nn.Parameter] = []
+    exempt: list[nn.Parameter] = []
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             (exempt if parameter.ndim < 2 or "bias" in name else decayed).append(parameter)

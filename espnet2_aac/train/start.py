@@ -18,18 +18,11 @@ def load_start(source: str, pretrained: Pretrained) -> TrainedModel:
     trained = load_model(source, allow_import=config.component_names)
     theirs, ours = _shape(trained.card.architecture), _shape(pretrained.architecture)
     if misfits := [
-        f"{key}: {value} (the config: {ours.get(key)})"
-        for key, value in theirs.items()
-        if ours.get(key) != value
+        f"{key}: {value} (the config: {ours.get(key)})" for key, value in theirs.items() if ours.get(key) != value
     ]:
         raise AacError(f"{source}: does not fit the config. It has " + "; ".join(misfits))
-    same_network = (trained.card.encoder.name, trained.card.encoder.conf) == (
-        config.encoder,
-        pretrained.encoder.conf,
-    )
-    if trained.card.encoder.digest != pretrained.encoder.digest and (
-        config.freeze_encoder or not same_network
-    ):
+    same_network = (trained.card.encoder.name, trained.card.encoder.conf) == (config.encoder, pretrained.encoder.conf)
+    if trained.card.encoder.digest != pretrained.encoder.digest and (config.freeze_encoder or not same_network):
         raise AacError(
             f"{source}: was trained on the features of another encoder, or of other weights, than the config's "
             f"({config.encoder} {config.encoder_conf}). Set encoder and encoder_conf to the model's own; "

@@ -64,9 +64,7 @@ def _atomic_saves() -> Iterator[None]:
 
     def save_atomically(content: dict[str, Any], path: Path) -> None:
         with atomic_open(path) as stream:
-            save(
-                formats.versioned("checkpoint", content) if path.name == CHECKPOINT_FILE else content, stream
-            )
+            save(formats.versioned("checkpoint", content) if path.name == CHECKPOINT_FILE else content, stream)
 
     with mock.patch.object(torch, "save", save_atomically):
         yield
@@ -93,12 +91,7 @@ def _complete_last_epoch(folder: Path, criteria: list[list[str]]) -> None:
 def _write_summary(folder: Path, criterion: list[str], max_epoch: int) -> None:
     _, reporter = _read_checkpoint(folder / CHECKPOINT_FILE)
     history = [
-        {
-            f"{phase}.{name}": stats[phase][name]
-            for phase in stats
-            for name in _PLOTTED
-            if name in stats[phase]
-        }
+        {f"{phase}.{name}": stats[phase][name] for phase in stats for name in _PLOTTED if name in stats[phase]}
         for _, stats in sorted(reporter.stats.items())
     ]
     best = reporter.get_best_epoch(*criterion)

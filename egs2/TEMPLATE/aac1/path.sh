@@ -7,3 +7,5 @@ if [[ -d $MAIN_ROOT/tools/venv ]] || ! (cd / && python3 -m espnet2_aac.bin.main 
     export PATH=$MAIN_ROOT/tools/venv/bin:$PATH
 fi
 export PYTHONUTF8=1
+# glibc would hand each large tensor's memory back to the system, which costs CPU training a third of its time.
+export MALLOC_MMAP_THRESHOLD_=134217728 MALLOC_TRIM_THRESHOLD_=536870912

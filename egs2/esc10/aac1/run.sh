@@ -7,5 +7,5 @@ exec "$(dirname "$0")/aac.sh" \
     --test_sets esc10_test \
     --mixup_source rule \
     --mixup_count 800 \
-    --other_encoder_args "--encoder transformers --encoder_conf model=openai/whisper-tiny layer=3" \
+    --other_encoder_args "--encoder_conf model=openai/whisper-tiny layer=3" \
     -- "$@"

@@ -1,2 +1,2 @@
-max_epoch: 10
+max_epoch: 7
 optim_conf: {lr: 4.0e-3}
