@@ -12,7 +12,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser = new_parser("score", __doc__)
     parser.add_argument("--candidates", type=Path, required=True, metavar="CSV", help="file_name,caption_predicted")
     parser.add_argument(
-        "--references", type=Path, required=True, metavar="CSV", help="wide as Clotho's table, or long as AudioCaps'"
+        "--references", type=Path, required=True, metavar="CSV", help="a wide or long table, or a data directory"
     )
     parser.add_argument("--baseline", type=Path, metavar="CSV", help="another system, to compare by a paired test")
     parser.add_argument(

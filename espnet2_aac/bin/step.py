@@ -1,40 +1,13 @@
 """For `aac.sh`: do one step of an experiment, or say how many jobs could work on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.recipe import decoding, dumps
-from espnet2_aac.recipe.ablation import Ablation
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.mixups import Mixups
-from espnet2_aac.recipe.model_check import ModelCheck
-from espnet2_aac.recipe.model_source import ModelSource
-from espnet2_aac.recipe.packing import Packing
-from espnet2_aac.recipe.reranking import Reranking
-from espnet2_aac.recipe.scoring import Scoring
-from espnet2_aac.recipe.step import Step, job_device
+from espnet2_aac.recipe.step import job_device
+from espnet2_aac.recipe.steps import build_step
 from espnet2_aac.recipe.training import Training
-
-
-def _steps(experiment: Experiment, sets: Sequence[str], device: str) -> dict[str, Callable[[], Step]]:
-    return {
-        "format_audio": lambda: dumps.format_audio(experiment),
-        "check_model": lambda: ModelCheck(experiment, device),
-        "dump_features": lambda: dumps.dump_features(experiment, device),
-        "embed_captions": lambda: dumps.embed_captions(experiment, device),
-        "mixups": lambda: Mixups(experiment, device),
-        "mix_audio": lambda: dumps.mix_audio(experiment),
-        "dump_mixup_features": lambda: dumps.dump_mixup_features(experiment, device),
-        "embed_mixup_captions": lambda: dumps.embed_mixup_captions(experiment, device),
-        "import_model": lambda: ModelSource(experiment),
-        "format_for_decoding": lambda: decoding.format_for_decoding(experiment, sets or experiment.decoded_sets),
-        "decode": lambda: decoding.decode(experiment, sets or experiment.decoded_sets, device),
-        "rerank": lambda: Reranking(experiment, sets or experiment.test_sets, device),
-        "score": lambda: Scoring(experiment),
-        "pack": lambda: Packing(experiment),
-        "ablation": lambda: Ablation(experiment, device),
-    }
 
 
 @command()
@@ -53,9 +26,9 @@ def main(words: Sequence[str] | None = None) -> None:
     if args.name in ("pretrain", "finetune"):  # aac_train does their work
         print(Training(experiment, args.name).pending())
     elif args.pending:
-        print(_steps(experiment, args.sets, "cpu")[args.name]().pending())
+        print(build_step(args.name, experiment, args.sets).pending())
     else:
-        _steps(experiment, args.sets, job_device(args.gpu > 0))[args.name]().run(args.job, args.jobs)
+        build_step(args.name, experiment, args.sets, job_device(args.gpu > 0)).run(args.job, args.jobs)
 
 
 if __name__ == "__main__":

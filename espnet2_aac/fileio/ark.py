@@ -4,9 +4,7 @@ import struct
 from pathlib import Path
 from typing import BinaryIO
 
-import kaldiio
 import numpy as np
-from kaldiio.matio import read_matrix_or_vector
 from numpy.typing import NDArray
 
 from espnet2_aac.errors import AacError
@@ -19,6 +17,8 @@ _MAX_VALUES = 1 << 28
 
 def append_matrix(stream: BinaryIO, key: str, matrix: Matrix, bits: int) -> int:
     """Write one entry and return the offset that an scp line gives for it."""
+    import kaldiio
+
     offset = stream.tell() + len(key.encode()) + 1
     kaldiio.save_ark(stream, {key: matrix}, compression_method=_COMPRESSION_METHOD[bits])
     return offset
@@ -30,6 +30,8 @@ def read_matrix(location: str) -> Matrix:
     `kaldiio.load_mat` would run a location that ends in `|` and unpickle an entry that asks for it.
     This opens a plain file and accepts nothing but a binary matrix.
     """
+    from kaldiio.matio import read_matrix_or_vector
+
     path, _, offset = location.rpartition(":")
     if not offset.isdecimal() or not Path(path).is_file():
         raise AacError(f"{location!r}: not an ark file and an offset; commands are never run")

@@ -1,0 +1,111 @@
+import gc
+import logging
+import os
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from espnet2_aac.bin.main import main
+from espnet2_aac.fileio.hub import fetch
+from test.support import tiny
+from test.support.servers import ChatServer, serve
+from test.support.work import Work
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+gc.set_threshold(100_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_published_detector(tmp_path_factory):
+    """Whatever this machine has cached, a test sees FENSE's detector only if it asks for the small one."""
+    os.environ["FENSE_DATA"] = str(tmp_path_factory.mktemp("no_fense"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("AAC_TEST_DATA", tiny.ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"needs the reference data, which AAC_TEST_DATA names ({folder} does not exist)")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+def device(request):
+    torch.backends.cudnn.allow_tf32 = False
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def hub_models():
+    """What the CPU recipes load, fetched once so that they can run offline."""
+    from espnet2_aac.store.tokenizer import CaptionTokenizer
+
+    CaptionTokenizer.from_pretrained("facebook/bart-base")
+    fetch(tiny.MINILM)
+
+
+@pytest.fixture(scope="session")
+def detector_file(tmp_path_factory):
+    return tiny.write_detector(tmp_path_factory.mktemp("fense"))
+
+
+@pytest.fixture
+def detector(detector_file, monkeypatch):
+    """A detector that calls a caption disfluent if it has the word zzz, where the published one would lie."""
+    monkeypatch.setenv("FENSE_DATA", str(detector_file.parent))
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """A tiny experiment, through stage 13. Read it only; `work` is a copy to change."""
+    work = Work.create(tmp_path_factory.mktemp("finished"), tmp_path_factory.mktemp("configs"))
+    work.run(last="pack")
+    return work
+
+
+@pytest.fixture
+def work(finished, tmp_path):
+    copy = finished.copy_to(tmp_path / "my work, (1)")
+    assert copy.run(last="pack") == [], "a moved work folder needs no step again"
+    return copy
+
+
+@pytest.fixture
+def chat(monkeypatch):
+    with serve(server := ChatServer()) as address:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{address}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-0123456789")
+        yield server
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """`espnet2-aac` in this process."""
+
+    def run(*words, succeeds=True):
+        capsys.readouterr()
+        try:
+            main([str(word) for word in words])
+            status = 0
+        except SystemExit as exit:
+            status = exit.code
+        outcome = Outcome(status, *capsys.readouterr())
+        assert (status == 0) == succeeds, outcome
+        return outcome
+
+    yield run
+    logger = logging.getLogger("espnet2_aac")
+    logger.handlers, logger.propagate = [], True
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,0 +1,92 @@
+import pytest
+import torch
+import transformers
+
+from espnet2_aac import AacError, check_encoder
+from espnet2_aac.encoders import ENCODERS
+from espnet2_aac.encoders.base import build_encoder, extract_features
+from test.support.tiny import BEATS_SIZES, noise
+
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Small models in transformers' format. AST's window is 1.3 s here."""
+    root = tmp_path_factory.mktemp("encoders")
+    wav2vec2 = transformers.Wav2Vec2Config(
+        **SIZES, conv_dim=[8] * 7, num_conv_pos_embeddings=4, num_conv_pos_embedding_groups=2
+    )
+    whisper = transformers.WhisperConfig(
+        d_model=12, encoder_layers=2, decoder_layers=1, encoder_ffn_dim=8, decoder_ffn_dim=8
+    )
+    parts = {
+        "ast": (
+            transformers.ASTForAudioClassification(transformers.ASTConfig(**SIZES, max_length=128)),
+            transformers.ASTFeatureExtractor(max_length=128),
+        ),
+        "wav2vec2": (transformers.Wav2Vec2ForCTC(wav2vec2), transformers.Wav2Vec2FeatureExtractor()),
+        "whisper": (transformers.WhisperForConditionalGeneration(whisper), transformers.WhisperFeatureExtractor()),
+    }
+    for name, both in parts.items():
+        for part in both:
+            part.save_pretrained(root / name)
+    return root
+
+
+CASES = [
+    ("beats", {"checkpoint": None, "layer": 2, "sizes": BEATS_SIZES}),
+    ("cnn14", {"checkpoint": None, "channels": 2}),
+    *(
+        ("transformers", {"model": name, "layer": layer})
+        for name in ("ast", "wav2vec2", "whisper")
+        for layer in (None, 1)
+    ),
+    ("transformers", {"model": "whisper", "pad_to_window": False}),
+    ("test.support.toy:FrameEncoder", {}),
+]
+
+
+def test_the_cases_cover_every_built_in():
+    assert {name for name, _ in CASES} >= ENCODERS.built_in.keys()
+
+
+@pytest.mark.parametrize(("name", "conf"), CASES)
+def test_every_encoder_keeps_the_contract(name, conf, folders):
+    assert check_encoder(name, conf | ({"model": str(folders / conf["model"])} if "model" in conf else {})) is None
+
+
+@pytest.mark.parametrize(
+    ("flaw", "message"),
+    [("size", "output is"), ("padding", "padding"), ("random", "random"), ("silence", "NaN"), ("state", "change")],
+)
+def test_each_flaw_is_found(flaw, message, cli):
+    assert message in cli("check-encoder", "test.support.toy:FrameEncoder", f"flaw={flaw}", succeeds=False).err
+
+
+@pytest.mark.parametrize("name", ["whisper", "wav2vec2", "ast"])
+def test_the_adapter_equals_the_models_own_forward(name, folders):
+    wave, model = noise(1), transformers.AutoModel.from_pretrained(folders / name).eval()
+    inputs = transformers.AutoFeatureExtractor.from_pretrained(folders / name)(
+        wave, sampling_rate=16000, return_tensors="pt"
+    )
+    expected = (model.encoder if name == "whisper" else model)(**inputs).last_hidden_state[0].detach()
+    if name == "ast":  # 12 bands by 12 steps, of which 9 hold the clip
+        expected = torch.stack([expected[2 + 12 * band + step] for step in range(9) for band in range(12)])
+    ours = extract_features(build_encoder("transformers", {"model": str(folders / name)}), [torch.from_numpy(wave)])[0]
+    torch.testing.assert_close(ours, expected[:50] if name == "whisper" else expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "seconds", "tokens"), [("whisper", 40, 2000), ("ast", 3, 3 * 9 * 12)])
+def test_a_clip_longer_than_the_window_is_encoded_whole(name, seconds, tokens, folders):
+    encoder, wave = build_encoder("transformers", {"model": str(folders / name)}), torch.from_numpy(noise(seconds))
+    whole, with_silent_end = extract_features(encoder, [wave, torch.cat([wave[:-4000], torch.zeros(4000)])])
+    assert len(whole) == tokens
+    assert not torch.allclose(whole[-5:], with_silent_end[-5:])
+
+
+def test_an_unknown_name_lists_the_known_ones():
+    with pytest.raises(AacError, match="unknown encoder 'bets'. Known: beats, cnn14, transformers"):
+        build_encoder("bets", {})
+    with pytest.raises(AacError, match=r"unknown key 'layers' \(closest: 'layer'\)"):
+        build_encoder("beats", {"layers": 3})

@@ -1,0 +1,51 @@
+import hashlib
+import os
+import zipfile
+
+import py7zr
+import pytest
+
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.download import Remote, download, unpack
+from test.support.servers import Files, serve
+
+DATA = bytes(range(256)) * 2000
+CHECKSUM = f"md5:{hashlib.md5(DATA).hexdigest()}"
+
+
+def test_a_download_that_breaks_off_resumes_where_it_stopped(tmp_path):
+    with serve(files := Files({"a": DATA}, cut=200_000)) as address:
+        assert download(Remote(f"{address}/a", CHECKSUM), tmp_path / "a").read_bytes() == DATA
+    assert 100_000 < files.offsets[-1] <= 200_000
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_an_earlier_runs_part_is_completed(tmp_path, ranges):
+    (tmp_path / "a.part").write_bytes(DATA[:1000])
+    with serve(files := Files({"a": DATA}, ranges=ranges)) as address:
+        assert download(Remote(f"{address}/a", CHECKSUM), tmp_path / "a").read_bytes() == DATA
+    assert files.offsets[-1] == 1000 * ranges
+
+
+@pytest.mark.parametrize(("name", "message"), [("a", "wrong md5 checksum"), ("gone", "HTTP status 404")])
+def test_a_wrong_or_missing_file_leaves_nothing(tmp_path, name, message):
+    with serve(Files({"a": DATA[:-1]})) as address, pytest.raises(AacError, match=message):
+        download(Remote(f"{address}/{name}", CHECKSUM), tmp_path / "a")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["../out.txt", "/out.txt", "a/../../out.txt"])
+def test_a_zip_never_writes_outside_its_folder(tmp_path, name):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr(name, "x")
+    with pytest.raises(AacError, match="outside the folder"):
+        unpack(tmp_path / "a.zip", tmp_path / "folder")
+    assert os.listdir(tmp_path) == ["a.zip"]
+
+
+def test_a_7z_with_a_link_is_refused(tmp_path):
+    (tmp_path / "link").symlink_to("..")
+    with py7zr.SevenZipFile(tmp_path / "a.7z", "w") as archive:
+        archive.write(tmp_path / "link", "link")
+    with pytest.raises(AacError, match="outside the folder"):
+        unpack(tmp_path / "a.7z", tmp_path / "folder")

@@ -1,0 +1,93 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.captions import format_candidates, read_candidates, read_references
+from espnet2_aac.fileio.tables import MAX_TABLE_BYTES
+
+EXPECTED = {" a, b; c.wav": ("A dog barks, twice", 'It says "woof"'), "é#.wav": ("Rain; wind", "Water")}
+printable = st.characters(exclude_categories=["Cs", "Cc", "Zl", "Zp", "Cf"])
+
+
+def table(rows, header=("file_name", "caption_1", "caption_2"), **dialect):
+    csv.writer(buffer := io.StringIO(), **dialect).writerows([header, *rows])
+    return buffer.getvalue()
+
+
+def read(tmp_path, text):
+    (tmp_path / "t.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return {row.name: row.captions for row in read_references(tmp_path / "t.csv")}
+
+
+ROWS = [(name, *captions) for name, captions in EXPECTED.items()]
+VARIANTS = {
+    "clean": table(ROWS),
+    "semicolons": table(ROWS, delimiter=";"),
+    "tabs": table(ROWS, delimiter="\t"),
+    "byte-order mark": "\ufeff" + table(ROWS, quoting=csv.QUOTE_ALL),
+    "letter case": table(ROWS, ("File Name", "CAPTION_1", "Caption 2")),
+    "blank rows": table([(), ROWS[0], ("", "", ""), ROWS[1], ()]),
+    "title": "Captions, by file name;;\n\n" + table(ROWS, delimiter=";"),
+    "separator line": "sep=;\n" + table(ROWS, delimiter=";"),
+    "old mac line ends": table(ROWS, lineterminator="\r"),
+    "empty columns": table([("", *row, "") for row in ROWS], ("", "file_name", "caption_1", "caption_2", "")),
+    "long": table(
+        [(7, caption, name) for name, both in EXPECTED.items() for caption in both], ("id", "caption", "file_name")
+    ),
+    "wrapped cell": table([(ROWS[0][0], "A dog barks,\ntwice", ROWS[0][2]), ROWS[1]]),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_table_as_people_save_it_gives_the_same_data(tmp_path, variant):
+    assert read(tmp_path, VARIANTS[variant]) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "it is empty"),
+        ("a,b\n1,2\n", "no header line with the columns file_name and caption"),
+        ("file_name,caption\n", "no rows"),
+        ("file_name,caption\na.wav,rain, then wind\n", "line 2: more cells than columns"),
+        ('file_name,caption\na.wav,ok\nb.wav,"rain\nc.wav,wind\n', "line 3: a quotation mark is unpaired"),
+        ("file_name,caption\n\na.wav,\n", "line 3: 'a.wav' has no caption"),
+        ("file_name,caption\n,rain\n", "line 2: the file name is empty"),
+        ("file_name,caption,Caption\na,b,c\n", "'caption' is there twice"),
+        ("file_name,caption\na.wav," + "x" * 1001, "over the limit of 1000"),
+        ("file_name,caption\né.wav,rain\n".encode("cp1252"), "line 2: not UTF-8"),
+    ],
+)
+def test_a_bad_table_is_named_with_the_cause(tmp_path, text, message):
+    with pytest.raises(AacError, match=f"t.csv.*{message}"):
+        read(tmp_path, text)
+
+
+def test_a_table_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "t.csv").open("wb") as stream:
+        stream.truncate(MAX_TABLE_BYTES + 1)
+    with pytest.raises(AacError, match="over the limit of 200 MB"):
+        read_references(tmp_path / "t.csv")
+
+
+@given(
+    names=st.lists(st.text(printable, min_size=1).filter(str.strip), min_size=1, unique=True),
+    separator=st.sampled_from(",;\t"),
+)
+def test_any_name_survives_byte_for_byte(tmp_path_factory, names, separator):
+    folder = tmp_path_factory.mktemp("table")
+    assert list(read(folder, table([(name, "a", "b") for name in names], delimiter=separator))) == names
+    (folder / "out.csv").write_text(format_candidates((name, "rain") for name in names))
+    assert [row.name for row in read_candidates(folder / "out.csv")] == names
+
+
+@given(st.text(',;\t"\n\r ax\0'))
+def test_any_text_is_read_or_refused_but_never_crashes(tmp_path_factory, body):
+    try:
+        assert all(read(tmp_path_factory.mktemp("table"), "file_name,caption\n" + body).values())
+    except AacError as error:
+        assert "t.csv" in str(error)

@@ -1,0 +1,62 @@
+import pytest
+
+from espnet2_aac.errors import AacError
+from espnet2_aac.mixup.prompt import fill_prompt
+from espnet2_aac.mixup.replies import Reply, judge_reply
+
+SOURCES = ("A dog barks loudly.", "Rain falls on a roof")
+GOOD = "A dog barks while rain falls."
+
+
+def judge(content):
+    return judge_reply(Reply(content, "stop", None, "m", {}), SOURCES)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{}", '\n\n"{}"', "“{}”", "'{}'", "**{}**", "Caption: {}", "**Mixed caption:** {}", 'Combined audio caption:\n"{}"',
+        "Sure! Here's a mix of the two captions:\n\n{}", "<think>\n1. dogs\n2. rain\n</think>\n\n{}",
+        "First the dog.</think>{}", "{} (6 words)", "```text\n{}\n```", '"Mix: {}"',
+    ],
+)  # fmt: skip
+def test_quotes_labels_and_thinking_are_cleaned_away(form):
+    assert judge(form.format(GOOD)) == (GOOD, None)
+
+
+@pytest.mark.parametrize(
+    "caption",
+    ["A dog's bark and the birds' songs mix with rain", "A dog barks 2 times. Rain falls.", "word " * 24 + "end",
+     "Rain falls - softly - as a dog barks", "Rain falls in a steady mix: a dog barks"],
+)  # fmt: skip
+def test_an_ordinary_caption_is_left_alone(caption):
+    assert judge(caption) == (caption, None)
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        ("I’m sorry, but I can't help with that.", "refusal"),
+        ("As an AI language model I have no ears", "refusal"),
+        ("<think>The user wants a dog and", "cut off"),
+        ("<think>done</think>\n", "empty"),
+        ("1. A dog barks\n2. Rain falls", "list"),
+        ("1. A dog barks. 2. Rain falls.", "list"),
+        ("- a dog barks\n- rain falls", "list"),
+        ("A dog barks loudly.\nRain falls on a roof", "list"),
+        ("Caption 1: A dog barks and rain falls", "list"),
+        ("word " * 26, "too long"),
+        ('"a dog barks, loudly"', "copy of a source"),
+        ("The two captions describe a dog and rain", "about the task"),
+    ],
+)
+def test_a_bad_reply_is_rejected_with_its_reason(content, reason):
+    assert judge(content)[1] == reason
+
+
+def test_a_caption_goes_into_the_prompt_as_text():
+    captions = ('a {caption2} {0} "b" \\1 %s', "{c")
+    assert fill_prompt("Mix {this}:", captions) == 'Mix {this}:\n\na {caption2} {0} "b" \\1 %s\n{c'
+    assert fill_prompt("{caption2} + {caption1}", captions) == '{c + a {caption2} {0} "b" \\1 %s'
+    with pytest.raises(AacError, match="both"):
+        fill_prompt("{caption1}", captions)

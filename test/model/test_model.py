@@ -1,0 +1,72 @@
+import math
+
+import pytest
+import torch
+
+from espnet2_aac.config import read_config
+from espnet2_aac.encoders.base import pad
+from espnet2_aac.errors import AacError
+from espnet2_aac.features.pretrained import architecture_of
+from espnet2_aac.model.caption_model import CaptionModel
+from espnet2_aac.model.losses import info_nce, multitask_loss
+from espnet2_aac.settings import LossConf, TrainConfig
+from test.support import tiny
+
+
+def test_the_default_config_builds_the_papers_parameters_and_starts_as_bart_does():
+    config = TrainConfig.from_conf(read_config(tiny.ROOT / "egs2/clotho/aac1/conf/train.yaml"), "train.yaml")
+    model = CaptionModel(architecture_of(config))
+    assert sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad) == 121_905_753
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear | torch.nn.Embedding):
+            assert layer.weight.std().item() == pytest.approx(0.02, rel=0.02), name
+            assert getattr(layer, "bias", None) is None or not layer.bias.any(), name
+
+
+@torch.no_grad()
+def test_padding_does_not_change_a_clips_result():
+    model, features = tiny.caption_model(), [torch.randn(tokens, 8) for tokens in (20, 64, 37)]
+    texts = [torch.tensor(text) for text in ([5, 2], [4, 6, 7, 8, 2], [9, 9, 2])]
+    batch, lengths = pad(features)
+    batch[0, 20:] = 1e3
+    together = model.encode(batch, lengths)
+    logits = model.decoder(together.memory, together.lengths, *pad(texts))[0].split([2, 5, 3])
+    assert together.lengths.tolist() == [6, 21, 12]
+    for index, (clip, text) in enumerate(zip(features, texts, strict=True)):
+        alone = model.encode(*pad([clip]))
+        torch.testing.assert_close(together.embedding[index], alone.embedding[0], atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            logits[index], model.decoder(alone.memory, alone.lengths, *pad([text]))[0], atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize(("tokens", "message"), [(3, "too short"), (124, "too long")])
+def test_a_clip_outside_the_limits_is_refused(tokens, message):
+    model = tiny.caption_model()
+    assert model.encode(*pad([torch.randn(4, 8), torch.randn(123, 8)])).lengths.tolist() == [1, 40]
+    with pytest.raises(AacError, match=message):
+        model.encode(*pad([torch.randn(tokens, 8)]))
+
+
+def test_info_nce_is_the_symmetric_mean_at_the_temperature():
+    audio, captions = torch.tensor([[3.0, 0], [1, 1]]), torch.tensor([[1.0, 0], [0, 2]])
+    c = math.sqrt(0.5)  # the cosines are [[1, 0], [c, c]]
+
+    def loss(own, other):
+        return math.log(1 + math.exp((other - own) / 0.5))
+
+    expected = (loss(1, 0) + loss(c, c) + loss(1, c) + loss(c, 0)) / 4
+    assert info_nce(audio, captions, LossConf().infonce_temperature).item() == pytest.approx(expected)
+
+
+def test_cross_entropy_is_smoothed_and_a_mean_over_tokens():
+    logits, targets = torch.tensor([[0.8, 0.2], [0.6, 0.4]]).log(), torch.tensor([0, 1])
+    expected = -(0.95 * math.log(0.8) + 0.05 * math.log(0.2) + 0.95 * math.log(0.4) + 0.05 * math.log(0.6)) / 2
+    losses = multitask_loss(logits, targets, torch.eye(2), torch.eye(2), LossConf(infonce_weight=3))
+    assert (losses.cross_entropy.item(), losses.accuracy.item()) == pytest.approx((expected, 0.5))
+    assert losses.total.item() == pytest.approx(expected + 3 * math.log(1 + math.exp(-2)))
+
+
+def test_embeddings_of_different_sizes_are_an_error():
+    with pytest.raises(AacError, match=r"\(2, 3\).*\(2, 4\)"):
+        info_nce(torch.ones(2, 3), torch.ones(2, 4), 0.5)

@@ -1,0 +1,146 @@
+"""A changed setting or input redoes exactly what depends on it."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.datadir import read_mapping
+from espnet2_aac.train.summary import read_summary
+from test.support import toy
+from test.support.tiny import write_noise
+from test.support.work import Work
+
+AFTER_TRAINING = ["pretrain", "finetune", "decode", "rerank", "score"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "redone"),
+    [
+        ({"metrics": "rouge_l"}, ["score"]),
+        ({"inference_args": "--rerank_conf decoder=0.5"}, ["rerank", "score"]),
+        ({"inference_args": "--tune_rerank true"}, ["rerank", "score"]),
+        ({"inference_args": "--sample_conf top_p=0.5"}, ["decode", "rerank", "score"]),
+        ({"inference_args": "--beam_conf beams=2"}, []),
+        ({"inference_aac_model": "checkpoint.pth"}, ["decode", "rerank", "score"]),
+        ({"aac_args": "--num_workers 0"}, []),
+        (
+            {"tag": "new", "mixup_count": "20"},
+            ["check_model", "mixups", "mix_audio", "dump_mixup_features", "embed_mixup_captions", *AFTER_TRAINING],
+        ),
+        (
+            {"tag": "new", "aac_args": "--embedder_conf size=8"},
+            ["check_model", "embed_captions", "embed_mixup_captions", *AFTER_TRAINING],
+        ),
+        (
+            {"tag": "new", "aac_args": "--encoder_conf layer=2"},
+            ["check_model", "dump_features", "dump_mixup_features", *AFTER_TRAINING],
+        ),
+    ],
+)
+def test_a_changed_setting(work, changes, redone):
+    assert work.run(**changes) == redone
+    assert work.run(**changes) == []
+
+
+def test_dumps_of_two_encoders_lie_side_by_side(work):
+    other = "--encoder test.support.toy:FrameEncoder --model_conf downsample_stride=3"
+    assert work.run(tag="other", aac_args=other)[:3] == ["format_audio", "check_model", "dump_features"]
+    assert (
+        sorted(os.listdir(work.root / "dump/raw")) == ["16000", "8000"]
+        and len(os.listdir(work.root / "dump/feats")) == 2
+    )
+    assert work.run() == []
+
+
+def test_changed_training_settings_stop_the_run_and_keep_the_model(work):
+    before = (work.exp / "pretrain/checkpoint.pth").read_bytes()
+    for change in "--optim_conf lr=0.5", "--max_epoch 1", "--optim_conf eps=1e-3":
+        with pytest.raises(AacError, match=r"was .* and is now .*Give a new --tag"):
+            work.run(aac_args=change)
+    assert (work.exp / "pretrain/checkpoint.pth").read_bytes() == before
+    assert work.run() == []
+
+
+def test_a_higher_max_epoch_resumes_and_an_outdated_fine_tuning_is_kept(work):
+    history = read_summary(work.exp / "pretrain").history
+    assert work.run(aac_args="--max_epoch 8") == AFTER_TRAINING
+    longer = read_summary(work.exp / "pretrain").history
+    assert len(longer) == 8 and longer[:2] == history and longer[2]["train.optim0_lr0"] > 0
+    assert len(list(work.exp.glob("finetune.from-*/checkpoint.pth"))) == 1
+
+
+def test_a_new_caption_is_the_only_one_embedded_and_no_feature_is_redone(work):
+    with (work.root / "data/synth_valid/captions").open("a") as stream:
+        stream.write("synth_valid-00000 A hum, then a HISS!\nsynth_valid-00001 a hum then a hiss\n")
+    toy.CALLS.clear()
+    assert work.run(last="embed_mixup_captions") == ["check_model", "embed_captions"]
+    assert toy.CALLS[1:] == ["a hum then a hiss"]  # after the probe of the embedder itself
+    with pytest.raises(AacError, match="the data has changed"):
+        work.run()
+
+
+def test_moved_audio_is_only_read_again_and_changed_audio_is_decoded_again(work, tmp_path):
+    scp = work.root / "data/synth_test/wav.scp"
+    original = read_mapping(scp)["synth_test-00000"]
+    scp.write_text(scp.read_text().replace(original, str(shutil.copy(original, tmp_path))))
+    assert work.run(last="rerank") == ["format_audio"]
+    write_noise(tmp_path / "synth_test-00000.flac", 1.5)
+    with pytest.raises(AacError, match="Run stage 3 first"):
+        work.run("rerank")
+    assert work.run(last="rerank") == ["format_audio", "dump_features", "decode", "rerank"]
+
+
+@pytest.mark.parametrize(
+    ("first", "changes", "stage"),
+    [
+        ("pretrain", {"tag": "new", "aac_args": "--encoder_conf layer=2"}, "7"),
+        ("pretrain", {"tag": "new", "aac_args": "--embedder_conf size=8"}, "5"),
+        ("pretrain", {"tag": "new", "mixup_count": "20"}, "6"),
+        ("finetune", {"tag": "new"}, "8"),
+        ("rerank", {"inference_args": "--seed 1"}, "10"),
+        ("score", {"inference_args": "--rerank_conf decoder=1"}, "11"),
+    ],
+)
+def test_no_stage_uses_what_other_settings_made(work, first, changes, stage):
+    with pytest.raises(AacError, match=f"Run stage.* \\(?{stage} "):
+        work.run(first, **changes)
+
+
+def test_only_a_missing_shard_is_computed_again(work):
+    lost, *kept = sorted(work.root.glob("dump/feats/*/synth_train/shards/*.ark"))
+    data, times = lost.read_bytes(), [path.stat().st_mtime_ns for path in kept]
+    lost.unlink()
+    assert work.run() == ["dump_features"]
+    assert lost.read_bytes() == data and kept and times == [path.stat().st_mtime_ns for path in kept]
+
+
+def test_the_number_of_jobs_does_not_change_the_result(finished, tmp_path):
+    other = Work.create(tmp_path / "work", tmp_path)
+    other.run(last="rerank", jobs=4)
+    assert (other.decoded / "ranked.jsonl").read_text() == (finished.decoded / "ranked.jsonl").read_text()
+
+
+def test_every_bad_clip_is_named_at_once_and_the_longest_is_tried_before_the_dump(work, tmp_path):
+    scp = work.root / "data/synth_train/wav.scp"
+    paths = read_mapping(scp)
+    (tmp_path / "empty.wav").touch(), (tmp_path / "text.wav").write_text("hello")
+    text = scp.read_text().replace(paths["synth_train-00000"], str(tmp_path / "empty.wav"))
+    scp.write_text(text.replace(paths["synth_train-00017"], str(tmp_path / "text.wav")))
+    with pytest.raises(AacError, match=r"empty.wav: the file is empty\n.*text.wav: damaged"):
+        work.run()
+    write_noise(tmp_path / "empty.wav", 1), write_noise(tmp_path / "text.wav", 9)
+    with pytest.raises(AacError, match=r"synth_train-00017 .*text.wav, 9.0 s\): too long"):
+        work.run(last="check_model")
+
+
+def test_tuning_reports_its_gain_and_is_refused_on_a_test_set(work):
+    work.run(inference_args="--tune_rerank true --rerank_conf consensus=0.1")
+    tuning = json.loads((work.decoded / "rerank.json").read_text())["tuning"]
+    assert sum(tuning["weights"].values()) == pytest.approx(1) and tuning["score"] <= tuning["oracle_score"]
+    shutil.copytree(work.root / "data/synth_test", work.root / "data/renamed")
+    for name in "synth_test", "renamed":
+        with pytest.raises(AacError, match=f"not tuned on {name}, since it is a test set"):
+            work.run("import_model", valid_set=name, inference_args="--tune_rerank true")

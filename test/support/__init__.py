@@ -1,0 +1,1 @@
+"""Small models, servers and oracles that several tests share."""

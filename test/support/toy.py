@@ -1,0 +1,45 @@
+"""Plug-ins that load in no time."""
+
+import zlib
+
+import numpy as np
+import torch
+
+CALLS = []  # every text that a WordEmbedder was given
+
+
+class WordEmbedder:
+    def __init__(self, device, size: int = 16):
+        self.size = size
+
+    def __call__(self, texts):
+        CALLS.extend(texts)
+        vectors = [
+            [np.random.default_rng(zlib.crc32(w.encode())).normal(size=self.size) for w in [*t.split(), ""]]
+            for t in texts
+        ]
+        return np.array([np.mean(words, axis=0) for words in vectors], dtype=np.float32)
+
+
+class FrameEncoder(torch.nn.Module):
+    """Keeps the contract without subclassing, and returns three values as ESPnet's encoders do."""
+
+    sample_rate = 8000
+
+    def __init__(self, flaw: str = ""):
+        super().__init__()
+        self.flaw, self.project, self.calls = flaw, torch.nn.Linear(400, 8), torch.nn.Buffer(torch.zeros(()))
+
+    def output_size(self):
+        return 9 if self.flaw == "size" else 8
+
+    def forward(self, wave, lengths):
+        x = self.project(wave.unfold(1, 400, 400))
+        if self.flaw == "padding":
+            x = x - x.abs().mean(dim=1, keepdim=True)
+        if self.flaw == "random":
+            x = torch.nn.functional.dropout(x, 0.5, training=True)
+        if self.flaw == "silence":
+            x = x / wave.abs().max()
+        self.calls += self.flaw == "state"
+        return x, lengths // 400, None

@@ -1,0 +1,203 @@
+import subprocess
+import sys
+import textwrap
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from espnet2_aac.errors import AacError
+from espnet2_aac.recipe.training import Training
+from espnet2_aac.store.load import load_model
+from espnet2_aac.tasks.aac import AACTask
+from espnet2_aac.tasks.espnet_model import ESPnetAACModel
+from espnet2_aac.tasks.options import parse_arguments
+from espnet2_aac.train import trainer
+from espnet2_aac.train.summary import read_summary
+from test.support import shell
+
+ONE_DEVICE = SimpleNamespace(distributed=False, dist_rank=None)
+
+
+def arguments(work, stage="finetune", tag="tiny"):
+    return parse_arguments(AACTask.get_parser(), ["--config", str(work.root / "exp" / tag / stage / "train.yaml")])
+
+
+def weights(folder, name="valid.acc.best.pth"):
+    return torch.load(folder / name)
+
+
+def equal(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def epoch_of(loader, epoch):
+    batches = list(loader.build_iter(epoch))
+    items = {key: {name: batch[name][i] for name in batch} for keys, batch in batches for i, key in enumerate(keys)}
+    return {frozenset(keys) for keys, _ in batches}, items
+
+
+def test_batches_and_drawn_captions_differ_between_epochs_but_not_between_runs(finished):
+    loader = AACTask.build_iter_factory(arguments(finished), ONE_DEVICE, "train")
+    (batches, first), (other_batches, second), (same_batches, again) = (epoch_of(loader, epoch) for epoch in (1, 2, 1))
+    workspace = finished.experiment().workspace
+    tokenizer = workspace.pretrained.load_tokenizer()
+    captions = [
+        {key: tokenizer.decode(item["text"].tolist()) for key, item in items.items()}
+        for items in (first, second, again)
+    ]
+    assert batches == same_batches and len(batches & other_batches) <= 1
+    assert captions[0] == captions[2] and sum(captions[0][key] != captions[1][key] for key in first) > len(first) / 2
+    for example in loader.examples:
+        assert captions[0][example.id] in example.captions
+        np.testing.assert_array_equal(first[example.id]["embedding"], workspace.embeddings[captions[0][example.id]])
+
+
+def test_the_learning_rate_ends_at_zero_and_fine_tuning_starts_from_the_best_epoch(finished):
+    for stage in "pretrain", "finetune":
+        groups = torch.load(finished.exp / stage / "checkpoint.pth")["optimizers"][0]["param_groups"]
+        assert [(group["lr"], group["weight_decay"]) for group in groups] == [(0, 1e-3), (0, 0)]
+    summary = read_summary(finished.exp / "pretrain")
+    assert summary.best_epoch == 1 + np.argmax([epoch["valid.acc"] for epoch in summary.history])
+    start = AACTask.build_model(arguments(finished)).state_dict()
+    assert equal(start, weights(finished.exp / "pretrain", f"{summary.best_epoch}epoch.pth"))
+
+
+def test_validation_accuracy_is_that_of_all_tokens_of_all_captions(finished):
+    trained, right = load_model(finished.exp, allow_import=True), []
+    for example in AACTask.build_iter_factory(arguments(finished), ONE_DEVICE, "valid").examples:
+        features = torch.from_numpy(example.read(16000, None)["speech"])[None]
+        encoded = trained.model.encode(features, torch.tensor([features.size(1)]))
+        for text in (torch.tensor([trained.tokenizer.encode(caption)]) for caption in example.captions):
+            logits, targets = trained.model.decoder(encoded.memory, encoded.lengths, text, torch.tensor([text.size(1)]))
+            right += (logits.argmax(1) == targets).tolist()
+    assert max(epoch["valid.acc"] for epoch in read_summary(finished.exp / "finetune").history) == pytest.approx(
+        np.mean(right)
+    )
+
+
+@pytest.mark.parametrize("name", ["checkpoint.pth", "2epoch.pth", "3epoch.pth"])
+def test_a_run_that_dies_while_saving_resumes_to_the_same_weights(work, monkeypatch, name):
+    real_open, saves = trainer.atomic_open, []
+
+    def die_in_the_middle(path):
+        saves.append(path.name)
+        if path.name == name and saves.count("checkpoint.pth") >= 2:
+            path.with_name(f".{path.name}.part").write_bytes(b"half")
+            raise KeyboardInterrupt
+        return real_open(path)
+
+    work.run(last="pretrain", tag="again")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(trainer, "atomic_open", die_in_the_middle)
+        work.run(last="finetune", tag="again")
+    assert work.run(last="finetune", tag="again") == ["finetune"]
+    for file in "valid.acc.best.pth", "latest.pth":
+        assert equal(weights(work.root / "exp/again/finetune", file), weights(work.exp / "finetune", file))
+
+
+def test_raw_features_mix_afresh_keep_a_frozen_encoder_out_and_can_unfreeze_it(work):
+    options = {"tag": "raw", "feats_type": "raw", "finetune_args": "--freeze_encoder false"}
+    assert work.run(**options) == ["check_model", "pretrain", "finetune", "decode", "rerank", "score"]
+    loader = AACTask.build_iter_factory(arguments(work, "pretrain", "raw"), ONE_DEVICE, "train")
+    (_, first), (_, second) = epoch_of(loader, 1), epoch_of(loader, 2)
+    assert not any(
+        torch.equal(first[key]["speech"][:16000], second[key]["speech"][:16000])
+        for key in first
+        if first[key]["speech_lengths"] < 23000
+    )
+
+    frozen = AACTask.build_model(arguments(work, "pretrain", "raw")).train()
+    assert frozen.augments_spectrogram and not frozen._encoders[0].training
+    assert not [key for key in weights(work.root / "exp/raw/pretrain") if key.startswith("encoder.")]
+    before, after = (load_model(work.root / "exp/raw" / stage, True) for stage in ("pretrain", "finetune"))
+    assert (
+        before.card.encoder.digest == work.experiment().workspace.pretrained.encoder.digest != after.card.encoder.digest
+    )
+
+
+def test_augmentation_acts_in_training_only(finished):
+    args = arguments(finished)
+    model, (_, batch) = (
+        AACTask.build_model(args),
+        next(AACTask.build_iter_factory(args, ONE_DEVICE, "train").build_iter(1)),
+    )
+    assert torch.equal(model.eval().collect_feats(**batch)["feats"], batch["speech"])
+    assert (model.train().collect_feats(**batch)["feats"] != batch["speech"]).any()
+
+
+def test_a_loss_that_is_not_finite_stops_training_with_the_clips(work, monkeypatch):
+    monkeypatch.setattr(ESPnetAACModel, "_features", lambda _, speech, lengths: (speech * np.nan, lengths))
+    with pytest.raises(AacError, match="the loss is nan on the clips 'mix-"):
+        work.run(last="pretrain", tag="nan")
+    assert read_summary(work.root / "exp/nan/pretrain") is None
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("--decoder_conf heads=4", r"decoder_conf.heads: 2 \(the config: 4\)"),
+        ("--model_conf width=32", "model_conf.width: 16"),
+        ("--encoder_conf layer=2", "another encoder"),
+    ],
+)
+def test_a_starting_model_that_does_not_fit_is_refused(work, change, message):
+    with pytest.raises(AacError, match=message):
+        work.run(last="finetune", tag="other", pretrained_model=str(work.exp / "model.zip"), aac_args=change)
+
+
+def test_print_config_prints_a_config_and_ignored_options_are_refused(capsys, tmp_path):
+    AACTask.main(cmd=["--print_config", "--decoder_conf", "layers=3"])
+    (tmp_path / "c.yaml").write_text(printed := capsys.readouterr().out)
+    assert (yaml.safe_load(printed)["decoder_conf"]["layers"], yaml.safe_load(printed)["grad_clip"]) == (3, 1)
+    AACTask.main(cmd=["--print_config", "--config", str(tmp_path / "c.yaml")])
+    assert capsys.readouterr().out == printed
+    with pytest.raises(AacError, match="--batch_type has no effect"):
+        AACTask.main(cmd=["--batch_type", "numel"])
+
+
+RANK = """
+    import sys, torch
+    from espnet2_aac.tasks.aac import AACTask
+    from espnet2_aac.tasks.espnet_model import ESPnetAACModel as Model
+
+    seen, forward = {"clips": [], "random": []}, Model.forward
+
+    def watched(self, **batch):
+        seen["model"] = self
+        if self.training:
+            seen["clips"] += batch["utt_id"]
+            seen["random"].append(torch.initial_seed())
+        return forward(self, **batch)
+
+    Model.forward = watched
+    AACTask.main(cmd=sys.argv[2:])
+    torch.save(seen | {"model": dict(seen["model"].named_parameters())}, sys.argv[1])
+"""
+
+
+def test_two_ranks_see_different_clips_end_with_equal_weights_and_their_model_decodes(work, tmp_path):
+    options = {"tag": "ddp", "finetune_args": "--max_epoch 1 --accum_grad 2"}
+    work.run(last="pretrain", **options)
+    assert (training := Training(work.experiment(**options), "finetune")).pending()
+    common = ["--config", training.folder / "train.yaml", "--dist_backend", "gloo", "--dist_world_size", "2"]
+    common += ["--dist_init_method", f"file://{tmp_path}/rendezvous"]
+    script, env = (
+        [sys.executable, "-c", textwrap.dedent(RANK)],
+        shell.environment(OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo"),
+    )
+    ranks = [
+        subprocess.Popen([*script, tmp_path / f"{r}.pt", *common, "--dist_rank", str(r)], env=env) for r in range(2)
+    ]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert equal(first["model"], second["model"])
+    assert len({*first["clips"], *second["clips"]}) == len(first["clips"] + second["clips"]) == 18
+    assert first["random"][0] != second["random"][0]
+    assert work.run(**options) == ["decode", "rerank", "score"]
