@@ -57,14 +57,14 @@ def read_yaml(path: Path) -> Conf:
     return content or {}
 
 
-def read_config(path: Path, _children: tuple[Path, ...] = ()) -> Conf:
-    """A YAML config, laid over the file that its key `base` names, if any."""
+def read_config(path: Path, start: Conf | None = None, _children: tuple[Path, ...] = ()) -> Conf:
+    """A YAML config, laid over the file that its key `base` names, or else over `start`."""
     if path.resolve() in _children:
         raise AacError(f"{path}: its 'base' leads back to itself")
     conf = read_yaml(path)
-    if "base" not in conf:
-        return conf
-    return merge(read_config(path.parent / str(conf.pop("base")), (*_children, path.resolve())), conf)
+    if "base" in conf:
+        start = read_config(path.parent / str(conf.pop("base")), start, (*_children, path.resolve()))
+    return merge(start or {}, conf)
 
 
 def merge(base: Conf, changes: Conf) -> Conf:

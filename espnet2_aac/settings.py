@@ -1,12 +1,14 @@
 """Every setting of the model, of training and of decoding. The defaults are the published system's."""
 
 from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, Self
 
-from espnet2_aac.config import Conf, build, check_value, require
+from espnet2_aac.config import Conf, build, check_value, read_config, require
 from espnet2_aac.errors import AacError, closest
 
 RELEASED_MODEL = "slseanwu/beats-conformer-bart-audio-captioner"
+RELEASE_FILES = ("config.json", "pytorch_model.bin")
 FLUENCY_DETECTOR = "echecker_clotho_audiocaps_base"
 PAPER_MIXUPS = 50_000
 
@@ -186,6 +188,12 @@ class TrainConfig:
         conf = asdict(self)
         trainer = conf.pop("trainer")
         return conf | trainer
+
+
+def read_train_conf(path: Path) -> Conf:
+    """With the default components named, so that choosing another one drops their `_conf`."""
+    names = {kind: getattr(TrainConfig, kind) for kind in ("encoder", "postencoder", "embedder")}
+    return read_config(path, names | {kind: TRAINER_OPTIONS[kind] for kind in ("optim", "scheduler")})
 
 
 def _trainer_option(key: str, conf: Conf, defaults: Conf, where: str) -> Any:

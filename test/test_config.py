@@ -2,18 +2,18 @@ import inspect
 
 import pytest
 
-from espnet2_aac.config import merge, parse_overrides, read_config
+from espnet2_aac.config import merge, parse_overrides
 from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import POSTENCODERS
-from espnet2_aac.settings import TrainConfig
+from espnet2_aac.settings import TrainConfig, read_train_conf
 from espnet2_aac.train.departures import PAPER_COMPONENTS
 
 
 def load(tmp_path, text):
     (tmp_path / "c.yaml").write_text(text)
-    return TrainConfig.from_conf(read_config(tmp_path / "c.yaml"), "c.yaml")
+    return TrainConfig.from_conf(read_train_conf(tmp_path / "c.yaml"), "c.yaml")
 
 
 def test_a_config_as_people_type_it(tmp_path):
@@ -49,6 +49,12 @@ def test_overrides_are_laid_over_a_config_and_a_new_component_starts_afresh():
     assert merge(base, changes) == {
         "encoder": "cnn14", "encoder_conf": {"a": {"b": "x y"}}, "optim_conf": {"lr": 1e-4, "eps": 2}, "max_epoch": 3,
     }  # fmt: skip
+
+
+def test_another_component_drops_the_settings_of_a_default_one_that_was_never_named(tmp_path):
+    (tmp_path / "base.yaml").write_text("encoder_conf: {layer: 3}\npostencoder_conf: {layers: 1}")
+    config = load(tmp_path, "base: base.yaml\nencoder: cnn14\npostencoder: conformer")
+    assert (config.encoder_conf, config.postencoder_conf) == ({}, {"layers": 1})
 
 
 @pytest.mark.parametrize("registry", [ENCODERS, POSTENCODERS, EMBEDDERS], ids=lambda registry: registry.kind)

@@ -10,6 +10,7 @@ from espnet2_aac.fileio import formats
 from espnet2_aac.mixup.journal import Journal
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.results import write_results
+from espnet2_aac.store.load import load_model
 from espnet2_aac.store.nbest import read_nbest
 from espnet2_aac.train.summary import read_summary
 from test.support import tiny
@@ -28,7 +29,8 @@ def stored(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("model", ["exp/tiny/model.zip", "exp/tiny", "exp/tiny/finetune/checkpoint.pth"])
 def test_a_stored_model_gives_its_stored_candidates(model):
-    captioner = Captioner.from_pretrained(SAMPLE / model, method="beam", allow_import=True)
+    inference = Experiment.load(SAMPLE / "exp/tiny/experiment.json").inference
+    captioner = Captioner(load_model(SAMPLE / model, allow_import=True), inference, "cpu")
     for key, nbest in read_nbest(SAMPLE / "exp/tiny/decode/beam/test/nbest.jsonl").items():
         found = captioner(SAMPLE / f"audio/{key}.flac")
         assert [c.text for c in found] == [h.text for h in nbest.hypotheses]

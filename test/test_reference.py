@@ -164,7 +164,8 @@ def test_the_release_can_be_scored_and_fine_tuned_by_the_recipe(reference, work)
     assert scored == ["import_model", "decode", "rerank", "score"]
 
     sizes = (
-        f"--encoder_conf checkpoint={release} layer=10 sizes=null --tokenizer facebook/bart-base --embedder_conf size=384 "
+        f"--encoder_conf checkpoint={release} layer=10 sizes=null "
+        "--tokenizer facebook/bart-base --embedder_conf size=384 "
         "--model_conf width=32 downsample_stride=3 max_steps=512 embedding_hidden_size=64 "
         "--postencoder_conf layers=2 heads=4 ffn_size=64 kernel_size=31 --decoder_conf layers=2 heads=16 ffn_size=64"
     )

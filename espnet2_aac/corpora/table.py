@@ -1,5 +1,6 @@
 """Any corpus that is a table of captions and a folder of audio."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +18,7 @@ def find_clips(rows: Sequence[Captioned], audio_dir: Path, scope: str) -> list[C
     if not audio_dir.is_dir():
         raise AacError(f"{audio_dir}: no such folder")
     index = NameIndex(path.relative_to(audio_dir).as_posix() for path in audio_files(audio_dir))
-    found = [row.name if (audio_dir / row.name[:4000]).is_file() else index.find(row.name) for row in rows]
+    found = [row.name if os.path.isfile(audio_dir / row.name) else index.find(row.name) for row in rows]
     if missing := [row for row, name in zip(rows, found, strict=True) if name is None]:
         lines = [
             f"{row.where}: no audio file {row.name!r} in {audio_dir}{closest(row.name, index.names)}"

@@ -111,6 +111,11 @@ def wave_digest(wave: Wave) -> str:
     return hashlib.sha256(np.ascontiguousarray(wave)).hexdigest()[:16]
 
 
+class _Stream(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        return False  # or soundfile seeks after every block, and each seek costs an MP3 a stretch of sound
+
+
 @contextmanager
 def _open(path: Path) -> Iterator[soundfile.SoundFile]:
     if not path.is_file():
@@ -118,7 +123,7 @@ def _open(path: Path) -> Iterator[soundfile.SoundFile]:
     if path.stat().st_size == 0:
         raise AacError(f"{path}: the file is empty")
     try:
-        with soundfile.SoundFile(bytes(path)) as file:
+        with _Stream(bytes(path)) as file:
             if _header_promises_more(file.extra_info):
                 raise AacError(f"{path}: the file is cut off; copy or download it again")
             yield file

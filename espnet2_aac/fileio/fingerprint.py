@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -35,10 +36,10 @@ def signature(value: Any) -> Any:
 
 def names_local_path(value: Any) -> bool:
     """A bare word counts only as a file, so that a setting such as `data` is not taken for the folder."""
-    if not isinstance(value, str | Path) or len(str(value)) > 4000:
+    if not isinstance(value, str | Path) or not value:
         return False
-    path = Path(value).expanduser()
-    return path.exists() if "/" in str(value) else path.is_file() or (path / "config.json").is_file()
+    path = os.path.expanduser(value)  # os.path, unlike Path, takes any text, such as a long prompt
+    return os.path.exists(path) if "/" in path else os.path.isfile(path) or os.path.isfile(f"{path}/config.json")
 
 
 @dataclass(frozen=True)

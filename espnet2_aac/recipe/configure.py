@@ -1,13 +1,13 @@
 """From the options of `aac.sh` and its YAML files to an `Experiment`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from espnet2_aac.config import Conf, build, merge, parse_overrides, read_config
 from espnet2_aac.errors import AacError
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.scoring.catalog import resolve_names
-from espnet2_aac.settings import InferenceConfig, LlmSettings, TrainConfig
+from espnet2_aac.settings import InferenceConfig, LlmSettings, TrainConfig, read_train_conf
 
 _DESCRIBE_THE_MODEL = ("encoder", "postencoder", "model_conf", "decoder_conf", "tokenizer", "embedder", "feats_")
 _AS_GIVEN = (
@@ -18,10 +18,10 @@ _AS_GIVEN = (
 
 def configure(options: Mapping[str, str]) -> Experiment:
     """`options` are the shell's variables, all as text."""
-    pretrain_conf, pretrain_where = _layered(options, "aac")
+    pretrain_conf, pretrain_where = _layered(options, "aac", read_train_conf)
     if options["feats_type"]:
         pretrain_conf["feats_type"] = options["feats_type"]
-    if options["beats"] != "downloads" and pretrain_conf.get("encoder", TrainConfig.encoder) == "beats":
+    if options["beats"] != "downloads" and pretrain_conf["encoder"] == "beats":
         pretrain_conf["encoder_conf"] = {"checkpoint": options["beats"]} | (pretrain_conf.get("encoder_conf") or {})
     pretrain = TrainConfig.from_conf(pretrain_conf, pretrain_where)
 
@@ -54,8 +54,8 @@ def configure(options: Mapping[str, str]) -> Experiment:
     return build(Experiment, settings, "the options")
 
 
-def _layered(options: Mapping[str, str], kind: str) -> tuple[Conf, str]:
+def _layered(options: Mapping[str, str], kind: str, read: Callable[[Path], Conf] = read_config) -> tuple[Conf, str]:
     """`--<kind>_config` with `--<kind>_args` laid over it, and how messages name the two."""
     path, overrides = options[f"{kind}_config"], options[f"{kind}_args"]
-    conf = merge(read_config(Path(path)), parse_overrides(overrides, f"--{kind}_args"))
+    conf = merge(read(Path(path)), parse_overrides(overrides, f"--{kind}_args"))
     return conf, f"{path} with --{kind}_args" if overrides else path

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.fingerprint import Fingerprint, digest, file_digest, signature
+from espnet2_aac.fileio.fingerprint import Fingerprint, file_digest
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.step import Fingerprinted
 from espnet2_aac.store.card import CARD_FILE, WEIGHTS_FILE, ModelCard, read_card
+from espnet2_aac.store.locate import model_digest
 from espnet2_aac.train.summary import read_summary
 
 if TYPE_CHECKING:
@@ -29,8 +30,11 @@ class ModelSource(Fingerprinted):
     def fingerprints(self) -> dict[str, Fingerprint]:
         if self.experiment.trains:
             return {}
-        value = digest(signature(self.experiment.inference_aac_model))
-        return {"": Fingerprint(self.folder, "import", value, (CARD_FILE, WEIGHTS_FILE))}
+        return {"": Fingerprint(self.folder, "import", self._source_digest, (CARD_FILE, WEIGHTS_FILE))}
+
+    @cached_property
+    def _source_digest(self) -> str:
+        return model_digest(self.experiment.inference_aac_model)
 
     def make(self, part: str) -> None:
         from espnet2_aac.store.load import load_model
@@ -46,7 +50,7 @@ class ModelSource(Fingerprinted):
         if not self.experiment.trains:
             if self.pending():
                 raise AacError(f"{self.folder}: {checkpoint} has not been fetched. Run stage 10 first")
-            return self.fingerprints()[""].value
+            return self._source_digest
         if checkpoint:
             if not (self.folder / checkpoint).is_file():
                 present = ", ".join(sorted(path.name for path in self.folder.glob("*.pth"))) or "none"

@@ -11,8 +11,7 @@ from espnet2_aac.recipe.model_source import ModelSource
 from espnet2_aac.recipe.reranking import WEIGHTS_FILE, Reranking
 from espnet2_aac.recipe.step import Fingerprinted
 from espnet2_aac.store.card import EmbedderCard
-
-PACKED_FILE = "model.zip"
+from espnet2_aac.store.locate import PACKED_FILE
 
 
 @dataclass(frozen=True)

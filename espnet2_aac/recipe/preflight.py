@@ -50,7 +50,9 @@ class Preflight:
     def _models_are_here(self) -> bool:
         experiment = self._experiment
         return (
-            experiment.workspace.pretrained.has_encoder if experiment.trains else not ModelSource(experiment).pending()
+            experiment.workspace.pretrained.has_encoder
+            if experiment.trains
+            else ModelSource(experiment).folder.exists()
         )
 
     def _quick_problems(self) -> list[str]:

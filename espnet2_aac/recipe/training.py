@@ -12,17 +12,19 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.fileio import formats
 from espnet2_aac.fileio.atomic import write_text
-from espnet2_aac.fileio.fingerprint import digest, file_digest, signature
+from espnet2_aac.fileio.fingerprint import digest, file_digest
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import Mixups
 from espnet2_aac.settings import RESUMABLE_OPTIONS, TrainConfig
 from espnet2_aac.store.card import TOKENIZER_FILE
+from espnet2_aac.store.locate import model_digest
 from espnet2_aac.train.examples import collect_examples
 from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, best_checkpoint, read_summary
 
 logger = logging.getLogger(__name__)
 
 _SETTINGS_FILE = "settings.json"
+_INPUT = "the "  # begins the keys that hold an input's digest, such as "the data"
 # Compared by what they load, so that a checkpoint can be moved.
 _BY_CONTENT = ("encoder_conf", "tokenizer")
 
@@ -54,7 +56,8 @@ class Training:
     def check_config(self) -> None:
         """The part of the check that needs no data, so that it can come before any stage."""
         if self.is_needed:
-            self._refuse_changes(self._config_settings())
+            recorded = {key: value for key, value in self._recorded_settings().items() if not key.startswith(_INPUT)}
+            self._refuse_changes(self._config_settings(), recorded)
 
     def pending(self) -> int:
         """Also writes `train.yaml`, the complete config that `aac_train` is started with."""
@@ -62,7 +65,7 @@ class Training:
             return 0
         settings = self._config_settings() | self._input_settings()
         self._set_aside_if_outdated(settings)
-        self._refuse_changes(settings)
+        self._refuse_changes(settings, self._recorded_settings())
         summary, best = (read_summary(self.folder), best_checkpoint(self.config.trainer["best_model_criterion"][0]))
         if summary and summary.max_epoch == settings["max_epoch"] and (self.folder / best).exists():
             return 0
@@ -88,7 +91,7 @@ class Training:
     def _config_settings(self) -> Conf:
         ignored = {*RESUMABLE_OPTIONS, *_BY_CONTENT} - {"max_epoch"}
         conf = {key: value for key, value in self.config.to_conf().items() if key not in ignored}
-        return flatten(conf) | {"the sets": [*self.sets, self.experiment.valid_set]}
+        return flatten(conf) | {"sets": [*self.sets, self.experiment.valid_set]}
 
     def _input_settings(self) -> Conf:
         experiment, workspace = self.experiment, Workspace(Path(self.experiment.workdir), self.config)
@@ -103,12 +106,12 @@ class Training:
         if self.stage == "pretrain":
             return settings
         if experiment.pretrained_model:
-            return settings | {"pretrained_model": digest(signature(experiment.pretrained_model))}
+            return settings | {"the --pretrained_model": model_digest(experiment.pretrained_model)}
         pretraining = Training(experiment, "pretrain")
         pretraining.check_config()
         if (summary := read_summary(pretraining.folder)) is None:
             raise AacError(f"{pretraining.folder}: pre-training has not finished. Run stage 8 first")
-        return settings | {"pretrained_model": None, "the start": summary.digest}
+        return settings | {"the start": summary.digest}
 
     def _recorded_settings(self) -> Conf:
         """Empty until an epoch has finished, since before that there is nothing to lose."""
@@ -124,17 +127,12 @@ class Training:
             self.folder.rename(kept)
             logger.info("Pre-training has a new best epoch, so fine-tuning starts again; the old run is in %s", kept)
 
-    def _refuse_changes(self, settings: Conf) -> None:
-        recorded = self._recorded_settings()
-        changes = [
-            f"{key} has changed"
-            if key.startswith("the ")
-            else f"{key} was {recorded.get(key)} and is now {settings.get(key)}"
-            for key in recorded | settings
-            if recorded and recorded.get(key) != settings.get(key)
-            if key in settings or not key.startswith(("the ", "pretrained_model"))
-            if key != "max_epoch" or settings[key] < recorded[key]
-        ]
+    def _refuse_changes(self, settings: Conf, recorded: Conf) -> None:
+        changes = []
+        for key in recorded and recorded | settings:
+            was, now = recorded.get(key), settings.get(key)
+            if was != now and not (key == "max_epoch" and settings[key] > recorded[key]):
+                changes.append(f"{key} has changed" if key.startswith(_INPUT) else f"{key} was {was} and is now {now}")
         if changes:
             raise AacError(
                 f"{self.folder}: was trained with other settings: {'; '.join(changes)}. Give a new --tag to train "

@@ -35,7 +35,8 @@ def find_java() -> Java | None:
         paths = [Path(shutil.which(os.environ["AAC_JAVA"]) or "")]
     else:
         paths = [*tools_home().glob("java/bin/java"), *tools_home().glob("java/*/bin/java")]
-        paths += [Path(os.environ.get("JAVA_HOME", "/"), "bin", "java"), Path(shutil.which("java") or "")]
+        paths += [Path(home, "bin", "java")] if (home := os.environ.get("JAVA_HOME")) else []
+        paths.append(Path(shutil.which("java") or ""))
     found = None
     for path in filter(Path.is_file, paths):
         if (major := _major_version(path)) >= 8:

@@ -9,14 +9,14 @@ from typing import Any
 
 from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders import ENCODERS
-from espnet2_aac.encoders.beats_checkpoint import RELEASE_FILES
 from espnet2_aac.errors import AacError, first_line
-from espnet2_aac.fileio.hub import fetch
 from espnet2_aac.fileio.weights import State, load_strictly, load_torch_file, state_from_bytes, with_prefix
 from espnet2_aac.model import POSTENCODERS
 from espnet2_aac.model.caption_model import CaptionModel
+from espnet2_aac.settings import RELEASE_FILES
 from espnet2_aac.store.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard, parse_card
 from espnet2_aac.store.encoder import encoder_digest, restore_encoder
+from espnet2_aac.store.locate import locate_model
 from espnet2_aac.store.release import load_release
 from espnet2_aac.store.tokenizer import CaptionTokenizer
 from espnet2_aac.store.trained import TrainedModel
@@ -28,31 +28,18 @@ _MAX_UNPACKED_BYTES = 50 * 10**9
 
 def load_model(source: str | Path, allow_import: Allowed = False) -> TrainedModel:
     """A packed zip, an experiment folder, a checkpoint in one, or the authors' release (folder or hub id)."""
-    path = fetch(str(source), (*RELEASE_FILES, "model.zip"))
-    if path.is_file():
-        if path.suffix != ".pth":
-            return _load_zip(path, allow_import)
-        if (path.parent / CARD_FILE).is_file():
-            return _load_folder(path.parent, path.name, allow_import)
-        raise AacError(f"{path}: a checkpoint needs the {CARD_FILE} of its training folder beside it")
-    for folder in path, path / "finetune":
-        if (folder / CARD_FILE).is_file():
-            return _load_folder(folder, None, allow_import)
-    if (path / "model.zip").is_file():
-        return _load_zip(path / "model.zip", allow_import)
-    if all((path / name).is_file() for name in RELEASE_FILES):
-        return load_release(path)
-    raise AacError(
-        f"{source}: holds no model: neither finetune/{CARD_FILE}, as after stage 9, "
-        f"nor {' and '.join(RELEASE_FILES)}, as in the authors' release"
-    )
+    path = locate_model(source)
+    if path.name == RELEASE_FILES[1]:
+        return load_release(path.parent)
+    if path.suffix in (".pth", ".safetensors"):
+        return _load_folder(path, allow_import)
+    return _load_zip(path, allow_import)
 
 
-def _load_folder(folder: Path, weights: str | None, allow_import: Allowed) -> TrainedModel:
+def _load_folder(path: Path, allow_import: Allowed) -> TrainedModel:
+    """`path` is a file of weights, beside the folder's other files."""
+    folder = path.parent
     card = _trusted_card((folder / CARD_FILE).read_bytes(), folder / CARD_FILE, allow_import)
-    path = folder / (weights or card.weights)
-    if not path.is_file():
-        raise AacError(f"{path}: no such file; has training finished an epoch?")
     state: Any = load_torch_file(path) if path.suffix == ".pth" else state_from_bytes(path.read_bytes(), path)
     state = state.get("model", state)  # checkpoint.pth holds the optimiser too
     return _assemble(card, state, lambda name: (folder / name).read_bytes(), path)

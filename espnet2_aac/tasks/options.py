@@ -8,13 +8,12 @@ from espnet2.train.class_choices import ClassChoices
 from espnet2.utils.nested_dict_action import NestedDictAction
 from espnet2.utils.types import int_or_none, str2bool, str_or_none
 
-from espnet2_aac.config import read_config
 from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import POSTENCODERS
 from espnet2_aac.registry import Registry
-from espnet2_aac.settings import RESUMABLE_OPTIONS, TRAINER_OPTIONS, TrainConfig
+from espnet2_aac.settings import RESUMABLE_OPTIONS, TRAINER_OPTIONS, TrainConfig, read_train_conf
 
 # What a run is started with, beside its config. Any other option of ESPnet's would have no effect here.
 _RUN_OPTIONS = (
@@ -68,7 +67,7 @@ def parse_arguments(parser: argparse.ArgumentParser, words: list[str] | None) ->
     untouched = vars(parser.parse_args([]))
     args, _ = argparse.ArgumentParser.parse_known_args(parser, words)
     if args.config is not None:
-        conf = read_config(Path(args.config))
+        conf = read_train_conf(Path(args.config))
         run = {key: conf.pop(key) for key in _RUN_OPTIONS if key in conf}
         parser.set_defaults(**run, **TrainConfig.from_conf(conf, args.config).to_conf())
     args, unknown = argparse.ArgumentParser.parse_known_args(parser, words)

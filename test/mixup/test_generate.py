@@ -71,10 +71,18 @@ def test_every_kind_of_bad_reply_is_replaced_and_counted(chat, generate, out, de
         return completion(request["messages"][0]["content"].split("\n")[-1])
 
     chat.script = [
-        completion(None), (200, {"choices": []}), completion(None, refusal=f"no, {KEY}"), completion("a b c", "content_filter"),
-        failure(400, code="content_filter"), completion("a dog barks and", "length"), completion("1. a b\n2. c d"), copy,
-        completion("word " * 26), completion("a dog zzz barks"), completion('<think>hm</think> "Rain and wind mix"'),
-    ]  # fmt: skip
+        completion(None),
+        (200, {"choices": []}),
+        completion(None, refusal=f"no, {KEY}"),
+        completion("a b c", "content_filter"),
+        failure(400, code="content_filter"),
+        completion("a dog barks and", "length"),
+        completion("1. a b\n2. c d"),
+        copy,
+        completion("word " * 26),
+        completion("a dog zzz barks"),
+        completion('<think>hm</think> "Rain and wind mix"'),
+    ]
     assert "3 accepted, 10 rejected; refusal: 3; empty: 2" in generate(3, fluency=True).out
     reasons = Counter(record["reason"] for record in lines(out.with_suffix(".rejected.jsonl")))
     assert reasons == {

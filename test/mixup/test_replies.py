@@ -15,20 +15,36 @@ def judge(content):
 @pytest.mark.parametrize(
     "form",
     [
-        "{}", '\n\n"{}"', "“{}”", "'{}'", "**{}**", "Caption: {}", "**Mixed caption:** {}", 'Combined audio caption:\n"{}"',
-        "Sure! Here's a mix of the two captions:\n\n{}", "<think>\n1. dogs\n2. rain\n</think>\n\n{}",
-        "First the dog.</think>{}", "{} (6 words)", "```text\n{}\n```", '"Mix: {}"',
+        "{}",
+        '\n\n"{}"',
+        "“{}”",
+        "'{}'",
+        "**{}**",
+        "Caption: {}",
+        "**Mixed caption:** {}",
+        'Combined audio caption:\n"{}"',
+        "Sure! Here's a mix of the two captions:\n\n{}",
+        "<think>\n1. dogs\n2. rain\n</think>\n\n{}",
+        "First the dog.</think>{}",
+        "{} (6 words)",
+        "```text\n{}\n```",
+        '"Mix: {}"',
     ],
-)  # fmt: skip
+)
 def test_quotes_labels_and_thinking_are_cleaned_away(form):
     assert judge(form.format(GOOD)) == (GOOD, None)
 
 
 @pytest.mark.parametrize(
     "caption",
-    ["A dog's bark and the birds' songs mix with rain", "A dog barks 2 times. Rain falls.", "word " * 24 + "end",
-     "Rain falls - softly - as a dog barks", "Rain falls in a steady mix: a dog barks"],
-)  # fmt: skip
+    [
+        "A dog's bark and the birds' songs mix with rain",
+        "A dog barks 2 times. Rain falls.",
+        "word " * 24 + "end",
+        "Rain falls - softly - as a dog barks",
+        "Rain falls in a steady mix: a dog barks",
+    ],
+)
 def test_an_ordinary_caption_is_left_alone(caption):
     assert judge(caption) == (caption, None)
 

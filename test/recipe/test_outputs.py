@@ -71,9 +71,18 @@ def test_results_state_versions_and_every_departure(work):
     text = (work.exp / "RESULTS.md").read_text()
     assert "CIDEr-D" in printed and "Paper" not in printed
     for expected in (
-        "Commit: ", "torch 2.", "encoder is untrained", "model_conf.width 16 (paper: 768)", "No AudioCaps", "joined by a rule",
-        "dumped features", "No fluency filter", "max_epoch 3 (paper: 40)", "candidates 8 (paper: 50)", "Oracle CIDEr-D",
-    ):  # fmt: skip
+        "Commit: ",
+        "torch 2.",
+        "encoder is untrained",
+        "model_conf.width 16 (paper: 768)",
+        "No AudioCaps",
+        "joined by a rule",
+        "dumped features",
+        "No fluency filter",
+        "max_epoch 3 (paper: 40)",
+        "candidates 8 (paper: 50)",
+        "Oracle CIDEr-D",
+    ):
         assert expected in text
 
 

@@ -144,7 +144,7 @@ def test_fense_equals_aac_metrics_own_on_small_models(detector, no_java, monkeyp
     corpus, clips = fense(candidates, references, sbert_model=load_sentence_model(MINILM, "cpu"), device="cpu")
     assert ours["fer"].per_clip == [0, 1, 0]
     assert [ours["fense"].value, *ours["fense"].per_clip] == pytest.approx(
-        [corpus["fense"], *clips["fense"].tolist()], abs=1e-5
+        [corpus["fense"].item(), *clips["fense"].tolist()], abs=1e-5
     )
 
 

@@ -100,8 +100,12 @@ def write_configs(folder):
         "decoder_conf": {"layers": 1, "heads": 2, "ffn_size": 16},
         "tokenizer": str(write_tokenizer(folder / "tokenizer")),
         "embedder": "test.support.toy:WordEmbedder",
-        "max_epoch": 2, "batch_size": 4, "accum_grad": 1, "optim_conf": {"lr": 0.02}, "scheduler_conf": {"warmup_steps": 1},
-    }  # fmt: skip
+        "max_epoch": 2,
+        "batch_size": 4,
+        "accum_grad": 1,
+        "optim_conf": {"lr": 0.02},
+        "scheduler_conf": {"warmup_steps": 1},
+    }
     configs = {
         "aac": train,
         "finetune": {"max_epoch": 3},
@@ -110,9 +114,15 @@ def write_configs(folder):
     for name, config in configs.items():
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(config))
     return {f"{name}_config": str(folder / f"{name}.yaml") for name in configs} | {
-        "ngpu": "0", "tag": "tiny", "train_set": "synth_train", "valid_set": "synth_valid", "test_sets": "synth_test",
-        "mixup_count": "12", "metrics": "bleu_1 cider_d", "inference_tag": "decode",
-    }  # fmt: skip
+        "ngpu": "0",
+        "tag": "tiny",
+        "train_set": "synth_train",
+        "valid_set": "synth_valid",
+        "test_sets": "synth_test",
+        "mixup_count": "12",
+        "metrics": "bleu_1 cider_d",
+        "inference_tag": "decode",
+    }
 
 
 def shell_defaults():
