@@ -71,7 +71,7 @@ def merge(base: Conf, changes: Conf) -> Conf:
     """`changes` laid over `base`. Naming another component drops the old one's `<name>_conf`."""
     merged = dict(base)
     for key, value in changes.items():
-        if key in base and base[key] != value:
+        if key in base and str(base[key]).lower() != str(value).lower():
             merged.pop(f"{key}_conf", None)
     for key, value in changes.items():
         both_mappings = isinstance(value, dict) and isinstance(merged.get(key), dict)

@@ -35,7 +35,7 @@ def read_references(path: Path) -> list[Captioned]:
     """Every name with all its captions, from any number of columns and rows."""
 
     def caption_columns(columns: Iterable[str]) -> list[str]:
-        matching = [column for column in columns if re.fullmatch(_REFERENCE_COLUMNS, column)]
+        matching = sorted(column for column in columns if re.fullmatch(_REFERENCE_COLUMNS, column))
         return [column for column in matching if column.startswith("caption")] or matching
 
     rows = read_table(
@@ -94,7 +94,7 @@ class NameIndex:
 
     @staticmethod
     def _key(name: str) -> str:
-        return re.sub(r"\.(wav|flac|ogg|mp3)$", "", unicodedata.normalize("NFC", name).strip().casefold())
+        return re.sub(r"\.(wav|flac|ogg|mp3)$", "", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def _first(wanted: Iterable[str], columns: Iterable[str]) -> str:

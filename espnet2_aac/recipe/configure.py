@@ -21,7 +21,7 @@ def configure(options: Mapping[str, str]) -> Experiment:
     pretrain_conf, pretrain_where = _layered(options, "aac", read_train_conf)
     if options["feats_type"]:
         pretrain_conf["feats_type"] = options["feats_type"]
-    if options["beats"] != "downloads" and pretrain_conf["encoder"] == "beats":
+    if options["beats"] != "downloads" and str(pretrain_conf["encoder"]).lower() == "beats":
         pretrain_conf["encoder_conf"] = {"checkpoint": options["beats"]} | (pretrain_conf.get("encoder_conf") or {})
     pretrain = TrainConfig.from_conf(pretrain_conf, pretrain_where)
 

@@ -33,6 +33,7 @@ VARIANTS = {
     "blank rows": table([(), ROWS[0], ("", "", ""), ROWS[1], ()]),
     "title": "Captions, by file name;;\n\n" + table(ROWS, delimiter=";"),
     "separator line": "sep=;\n" + table(ROWS, delimiter=";"),
+    "column order": table([row[::-1] for row in ROWS], ("caption_2", "caption_1", "file_name")),
     "old mac line ends": table(ROWS, lineterminator="\r"),
     "empty columns": table([("", *row, "") for row in ROWS], ("", "file_name", "caption_1", "caption_2", "")),
     "long": table(

@@ -101,7 +101,7 @@ def test_the_command_line_wins_over_a_config_which_wins_over_the_recipe_and_noth
         "valid_set=theirs",
         'test_sets="a b"',
     ]
-    (tmp_path / "my.conf").write_text("\r\n".join(lines))
+    (tmp_path / "my.conf").write_text("\r".join(lines[:3]) + "\r\n" + "\n".join(lines[3:]))
     command = [
         *shell.recipe("synth", valid_set="mine", config="my.conf", workdir="here"),
         "--stage=2",

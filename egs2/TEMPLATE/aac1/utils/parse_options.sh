@@ -43,7 +43,6 @@ read_config() {
     [[ -f $file ]] || die "$1: no such file"
     while IFS= read -r line || [[ -n $line ]]; do
         number=$((number + 1))
-        line=${line%$'\r'}
         line=${line#$'\xef\xbb\xbf'}
         [[ $line =~ ^[[:space:]]*(#.*)?$ ]] && continue
         [[ $line =~ $assignment ]] || die "$1, line $number: expected name=value"
@@ -56,7 +55,7 @@ read_config() {
             read -r value <<<"$value"
         fi
         set_option "$name" "$value" "$1, line $number"
-    done <"$file"
+    done < <(sed 's/\r$//; s/\r/\n/g' "$file")
 }
 
 # [THE RECIPE'S OPTIONS --] THE USER'S OPTIONS
