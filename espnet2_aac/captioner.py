@@ -17,7 +17,8 @@ from espnet2_aac.decode.search import search
 from espnet2_aac.encoders.base import extract_features
 from espnet2_aac.errors import AacError, first_line
 from espnet2_aac.fileio.audio import Wave, Window, conform, read_windows, wave_digest, window_bounds
-from espnet2_aac.settings import RELEASED_MODEL, InferenceConfig
+from espnet2_aac.settings.inference import InferenceConfig
+from espnet2_aac.settings.model import RELEASED_MODEL
 from espnet2_aac.store.load import load_model
 from espnet2_aac.store.scorers import load_detector, load_embedder
 from espnet2_aac.store.trained import TrainedModel

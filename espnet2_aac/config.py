@@ -6,7 +6,7 @@ import re
 import shlex
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -79,8 +79,11 @@ def merge(base: Conf, changes: Conf) -> Conf:
     return merged
 
 
-def parse_overrides(text: str, where: str) -> Conf:
-    """ESPnet's command-line form of a config: `--max_epoch 3 --optim_conf lr=1e-3`."""
+def parse_overrides(text: str, where: str, free_text: Collection[str] = ()) -> Conf:
+    """ESPnet's command-line form of a config: `--max_epoch 3 --optim_conf lr=1e-3`.
+
+    Values are YAML, except for the options in `free_text`, where a `#` or `:` is just that.
+    """
     try:
         words = shlex.split(text)
     except ValueError as error:
@@ -99,7 +102,9 @@ def parse_overrides(text: str, where: str) -> Conf:
     for name, values in options:
         if not values:
             raise AacError(f"{where}: --{name} needs a value")
-        if name.endswith("_conf"):
+        if name in free_text:
+            conf[name] = " ".join(values)
+        elif name.endswith("_conf"):
             for value in values:
                 conf = merge(conf, {name: _parse_nested(value, f"{where}: --{name}")})
         else:
@@ -179,6 +184,11 @@ def require(condition: object, message: str) -> None:
     """For a dataclass's own checks; `build` adds the file's name."""
     if not condition:
         raise ValueError(message)
+
+
+def require_positive(settings: object, *names: str) -> None:
+    for name in names:
+        require(getattr(settings, name) > 0, f"{name} must be above 0")
 
 
 def flatten(conf: Conf, prefix: str = "") -> Conf:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 MEMORY_ADVICE = (
-    "In training, lower batch_size and raise accum_grad to match. In decoding, lower batch_size in the "
-    "inference config or --inference_nj. Elsewhere, lower --nj"
+    "In training, lower batch_size and raise accum_grad to match, in the fine-tuning config too. In decoding, "
+    "lower batch_size in the inference config, or --inference_nj. Elsewhere, lower --nj"
 )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from espnet2_aac.errors import AacError, first_line
 from espnet2_aac.fileio.hub import fetch
-from espnet2_aac.settings import FLUENCY_DETECTOR
+from espnet2_aac.settings.inference import FLUENCY_DETECTOR
 
 _RELEASES = "https://github.com/blmoistawinde/fense/releases/download/V0.1"
 _SHA256 = {

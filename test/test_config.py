@@ -7,7 +7,7 @@ from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import POSTENCODERS
-from espnet2_aac.settings import TrainConfig, read_train_conf
+from espnet2_aac.settings.training import TrainConfig, read_train_conf
 from espnet2_aac.train.departures import PAPER_COMPONENTS
 
 
@@ -33,6 +33,10 @@ def test_a_config_as_people_type_it(tmp_path):
         ("- 1", "expected lines"),
         ("batch_size: 1", "at least 2"),
         ("best_model_criterion: [[valid, accuracy, max]]", "best_model_criterion: expected"),
+        ("best_model_criterion: [[valid, acc]]", "then min or max"),
+        ("embedder: none\nbest_model_criterion: [[valid, loss_infonce, min]]", "one of acc, loss, loss_ce,"),
+        ("keep_nbest_models: 0", "above 0"),
+        ("{use_amp: true, use_tf32: true}", "exclude each other"),
         ("freeze_encoder: false", "needs --feats_type raw"),
         ("encoder: !!python/name:os.system", "not valid YAML"),
         ("base: c.yaml", "leads back to itself"),

@@ -16,7 +16,8 @@ from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders.base import build_encoder, extract_features, pad
 from espnet2_aac.fileio.audio import read_audio
 from espnet2_aac.model.losses import multitask_loss
-from espnet2_aac.settings import BeamConf, LossConf, SampleConf
+from espnet2_aac.settings.inference import BeamConf, SampleConf
+from espnet2_aac.settings.training import LossConf
 from espnet2_aac.store.load import load_model
 from test.support.tiny import MINILM
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from espnet2_aac.bin.command import command, new_parser
 from espnet2_aac.errors import AacError
-from espnet2_aac.settings import RELEASED_MODEL
+from espnet2_aac.settings.model import RELEASED_MODEL
 
 if TYPE_CHECKING:
     from espnet2_aac.captioner import Caption

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
 from espnet2_aac.config import build
-from espnet2_aac.settings import FLUENCY_DETECTOR, LlmSettings
+from espnet2_aac.settings.inference import FLUENCY_DETECTOR
+from espnet2_aac.settings.mixups import LlmSettings
 
 _LLM_OPTIONS = {
     "prompt": (str, "the captions follow it, or replace {caption1} and {caption2} (default: the paper's)"),

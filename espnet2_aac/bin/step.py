@@ -28,7 +28,7 @@ def main(words: Sequence[str] | None = None) -> None:
     elif args.pending:
         print(build_step(args.name, experiment, args.sets).pending())
     else:
-        build_step(args.name, experiment, args.sets, job_device(args.gpu > 0)).run(args.job, args.jobs)
+        build_step(args.name, experiment, args.sets, job_device(args.gpu > 0, experiment.ngpu)).run(args.job, args.jobs)
 
 
 if __name__ == "__main__":

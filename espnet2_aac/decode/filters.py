@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from espnet2_aac.settings import BeamConf, SampleConf
+from espnet2_aac.settings.inference import BeamConf, SampleConf
 
 
 def ban_tokens(log_probs: Tensor, prefixes: Tensor, eos_id: int, conf: SampleConf | BeamConf) -> None:

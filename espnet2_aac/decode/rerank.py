@@ -8,7 +8,7 @@ import numpy as np
 from espnet2_aac.decode.consensus import consensus_scores
 from espnet2_aac.decode.hypothesis import Hypothesis, NBest
 from espnet2_aac.errors import AacError
-from espnet2_aac.settings import RerankWeights
+from espnet2_aac.settings.inference import RerankWeights
 
 type Embed = Callable[[Sequence[str]], np.ndarray]  # texts to (N, E)
 type IsFluent = Callable[[Sequence[str]], Sequence[bool]]

@@ -9,7 +9,7 @@ from espnet2_aac.decode.hypothesis import TokenSequence
 from espnet2_aac.decode.stepper import Stepper
 from espnet2_aac.model.caption_model import Encoded
 from espnet2_aac.model.decoder import CaptionDecoder
-from espnet2_aac.settings import SampleConf
+from espnet2_aac.settings.inference import SampleConf
 
 
 @torch.no_grad()

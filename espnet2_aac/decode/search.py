@@ -13,7 +13,7 @@ from espnet2_aac.encoders.base import pad
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.fingerprint import digest
 from espnet2_aac.model.caption_model import CaptionModel
-from espnet2_aac.settings import InferenceConfig
+from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.text import normalize_caption
 
 type Detokenize = Callable[[Sequence[int]], str]

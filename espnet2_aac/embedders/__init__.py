@@ -24,7 +24,10 @@ class Embedder(Protocol):
 
 
 def choose_embedder(name: str) -> tuple[str, Conf]:
-    """What `--embedder NAME` means: a registered embedder, or else a sentence-transformers model."""
+    """What `--embedder` means: a registered name, `NAME=MODEL`, or else a sentence-transformers model."""
+    registered, _, model = name.partition("=")
+    if model and registered in EMBEDDERS.table():
+        return registered, {"model": model}
     if name in EMBEDDERS.table() or (":" in name and "/" not in name):
         return name, {}
     return "sentence_transformers", {"model": name}

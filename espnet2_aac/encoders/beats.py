@@ -19,7 +19,7 @@ from espnet2_aac.encoders.beats_checkpoint import BeatsSizes, keep_blocks, read_
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.weights import load_strictly
 from espnet2_aac.kernels import Linear
-from espnet2_aac.settings import RELEASED_MODEL
+from espnet2_aac.settings.model import RELEASED_MODEL
 
 _MEL_BINS = 128
 _PATCH = 16  # frames and bins

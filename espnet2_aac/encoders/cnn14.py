@@ -2,7 +2,7 @@
 
 import itertools
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -57,6 +57,10 @@ class Cnn14(AudioEncoder):
 
     def output_size(self) -> int:
         return self.channels << (_BLOCKS - 1)
+
+    def train(self, mode: bool = True) -> Self:
+        """Its BatchNorms keep their statistics when it is unfrozen: they see one clip at a time."""
+        return super().train(False)
 
     def portable_conf(self) -> Conf:
         return {"checkpoint": None, "channels": self.channels}

@@ -96,6 +96,7 @@ class MixedAudio(AudioDump[Mixture]):
     """Each mix-up with one gain and offset, which follow from its id."""
 
     stage = "7"
+    keeps_other_shards = True
 
     def __init__(self, data_dir: Path, folder: Path, source: AudioDump[Clip]) -> None:
         super().__init__(data_dir, folder, source.sample_rate)

@@ -44,6 +44,7 @@ class FeatureDump(ShardedStep[Audio]):
     ) -> None:
         """`folder` is named after the encoder, so the shards need not be."""
         self.audio, self.folder, self.bits = audio, folder, bits
+        self.keeps_other_shards = audio.keeps_other_shards
         self._load_encoder, self._device = load_encoder, device
 
     def locations(self) -> dict[str, str]:

@@ -19,7 +19,8 @@ from espnet2_aac.fileio import formats
 from espnet2_aac.fileio.atomic import write_bytes, write_text
 from espnet2_aac.fileio.fingerprint import digest, signature
 from espnet2_aac.fileio.formats import Record
-from espnet2_aac.settings import Architecture, TrainConfig
+from espnet2_aac.settings.model import Architecture
+from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.card import ENCODER_FILE, TOKENIZER_FILE, EmbedderCard, EncoderCard
 
 if TYPE_CHECKING:

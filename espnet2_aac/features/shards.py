@@ -26,6 +26,7 @@ class ShardedStep[Item](ABC):
     outputs: tuple[str, ...]  # what `merge` writes
     stage: str  # that runs it, for messages
     payload_suffix: str | None = None  # of a file or folder that a shard has beside its records
+    keeps_other_shards = False  # those of other settings, which another experiment may come back to
     folder: Path
 
     @abstractmethod
@@ -61,7 +62,7 @@ class ShardedStep[Item](ABC):
             self.fingerprint.clear()
             self.merge([r for key in self.shards for r in formats.load_lines("shard", self._records(key))])
             for path in (self.folder / "shards").iterdir():
-                if path.name.partition(".")[0] not in self.shards:
+                if not self.keeps_other_shards and path.name.partition(".")[0] not in self.shards:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
             self.fingerprint.write()
         return missing

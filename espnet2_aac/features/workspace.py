@@ -11,7 +11,7 @@ from espnet2_aac.features.encoder_features import FeatureDump
 from espnet2_aac.features.pretrained import Pretrained
 from espnet2_aac.fileio.fingerprint import digest
 from espnet2_aac.mixup.mixups import is_mixup_dir, read_source_set
-from espnet2_aac.settings import TrainConfig
+from espnet2_aac.settings.training import TrainConfig
 
 LOSSLESS_BITS = 32
 

@@ -44,6 +44,12 @@ def announce(what: str, size: int) -> None:
     logger.info("Downloading %s (%s)", what, format_size(size) if size else "size unknown")
 
 
+def cache_dir() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
 def format_size(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 

@@ -38,8 +38,9 @@ def read_options(path: Path, gpus: int) -> list[str]:
 
 def run_slurm(jobs: Sequence[Job], log_pattern: str, options: Sequence[str], threads: int) -> dict[Job, str]:
     """Submit and wait. Returns how each failed job ended."""
-    # A killed run's jobs live on, and would write the same files. The name finds them.
-    name = f"{Path(log_pattern).name.partition('.')[0]}-{digest(Path(log_pattern).resolve())[:8]}"
+    # A killed run's jobs live on, and would write the same files. The name finds them, under any tag.
+    scope = os.environ.get("AAC_WORKDIR") or Path(log_pattern).resolve()
+    name = f"{Path(log_pattern).name.partition('.')[0]}-{digest(scope)[:8]}"
     _cancel(name)
     for job in jobs:
         job.start_log()

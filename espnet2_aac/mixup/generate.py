@@ -12,7 +12,7 @@ from espnet2_aac.mixup.journal import Journal
 from espnet2_aac.mixup.llm import Generator, estimate, settings_key, unasked_pairs
 from espnet2_aac.mixup.pairs import Pairs
 from espnet2_aac.mixup.prompt import fill_prompt
-from espnet2_aac.settings import LlmSettings
+from espnet2_aac.settings.mixups import LlmSettings
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +31,11 @@ def generate_mixups(
     """Extend `output` to `count` accepted mix-ups. `detector` None leaves fluency unchecked."""
     pairs, journal = _open(data_dir, output, count, seed)
     logger.info(estimate(pairs, journal, count, settings))
+    if any(record["settings"] != settings_key(settings) for record in journal.accepted):
+        logger.warning("%s holds mix-ups from another model, prompt or setting; they are kept", output)
     if len(journal.accepted) < count:
         chat = Chat(settings)
         is_fluent = FluencyDetector(detector) if detector else None
-        if any(record["settings"] != settings_key(settings) for record in journal.accepted):
-            logger.warning("%s holds mix-ups from another model or prompt; they are kept", output)
         with journal:
             Generator(journal, settings, chat, is_fluent).run(pairs, count)
     return journal

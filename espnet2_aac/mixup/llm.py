@@ -15,7 +15,7 @@ from espnet2_aac.mixup.pairs import Pair, Pairs
 from espnet2_aac.mixup.prompt import fill_prompt
 from espnet2_aac.mixup.replies import MAX_WORDS, Reply, judge_reply
 from espnet2_aac.progress import progress
-from espnet2_aac.settings import LlmSettings
+from espnet2_aac.settings.mixups import LlmSettings
 
 _REPLIES_BEFORE_GIVING_UP = 40  # fewer would stop good runs by chance
 _CHARACTERS_PER_TOKEN = 4

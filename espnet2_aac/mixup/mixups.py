@@ -27,7 +27,7 @@ def write_mixup_dir(folder: Path, source_set: str, mixups: Sequence[Mixup], note
 
 
 def is_mixup_dir(folder: Path) -> bool:
-    return (folder / MIXUPS_FILE).is_file()
+    return (folder / MIXUPS_FILE).is_file() and (folder / _SOURCE_FILE).is_file()
 
 
 def read_source_set(folder: Path) -> str:

@@ -8,7 +8,7 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.model import POSTENCODERS
 from espnet2_aac.model.decoder import CaptionDecoder
 from espnet2_aac.model.layers import init_weights, length_mask
-from espnet2_aac.settings import Architecture
+from espnet2_aac.settings.model import Architecture
 
 POSITION_OFFSET = 2  # BART's learned positions leave their first two rows unused
 

@@ -48,6 +48,10 @@ class Conformer(nn.Module):
         )
         self.encoder = Wav2Vec2ConformerEncoder(config)
         del self.encoder.pos_conv_embed  # never called, and DDP would wait for its gradient
+        # As a buffer, the table would be broadcast by DDP, though it may have grown on one device only.
+        table = self.encoder.embed_positions.pe
+        del self.encoder.embed_positions.pe
+        self.encoder.embed_positions.pe = table.clone()
         init_weights(self)
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,9 +5,10 @@ from torch import Tensor, nn
 from transformers import BartConfig
 from transformers.models.bart.modeling_bart import BartDecoder
 
+from espnet2_aac.errors import AacError
 from espnet2_aac.kernels import linear
 from espnet2_aac.model.layers import length_mask
-from espnet2_aac.settings import Architecture
+from espnet2_aac.settings.model import Architecture
 
 
 class CaptionDecoder(nn.Module):
@@ -47,6 +48,8 @@ class CaptionDecoder(nn.Module):
         Returns:
             Logits (ΣL, vocabulary) and their targets (ΣL,): real tokens only, caption after caption.
         """
+        if targets.size(1) > self.max_tokens:
+            raise AacError(f"a caption has {targets.size(1)} tokens; raise max_tokens in decoder_conf to that")
         inputs = torch.cat([torch.full_like(targets[:, :1], self.eos_id), targets[:, :-1]], dim=1)
         hidden = self.bart(
             input_ids=inputs,

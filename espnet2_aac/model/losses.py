@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.settings import LossConf
+from espnet2_aac.settings.training import LossConf
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ def info_nce(audio: Tensor, captions: Tensor, temperature: float) -> Tensor:
     """The symmetric cross-entropy of the cosines of two (B, E) matrices, as a mean over the batch."""
     if audio.shape != captions.shape:
         raise AacError(f"the audio embeddings are {tuple(audio.shape)}, but the captions' are {tuple(captions.shape)}")
-    similarity = F.normalize(audio.float(), dim=1) @ F.normalize(captions.float(), dim=1).T / temperature
+    with torch.autocast(audio.device.type, enabled=False):
+        similarity = F.normalize(audio.float(), dim=1) @ F.normalize(captions.float(), dim=1).T / temperature
     own = torch.arange(len(audio), device=audio.device)
     return (F.cross_entropy(similarity, own) + F.cross_entropy(similarity.T, own)) / 2
 

@@ -12,7 +12,7 @@ from espnet2_aac.recipe.scoring import evaluate_set
 from espnet2_aac.recipe.step import Fingerprinted
 from espnet2_aac.recipe.variants import variant_of
 from espnet2_aac.scoring import catalog
-from espnet2_aac.settings import RerankWeights
+from espnet2_aac.settings.inference import RerankWeights
 
 TABLE_FILE, PLOT_FILE = "ABLATION.md", "ablation.png"
 

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from espnet2_aac.config import Conf, build, merge, parse_overrides, read_config
+from espnet2_aac.config import Conf, build, flatten, merge, parse_overrides, read_config
 from espnet2_aac.errors import AacError
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.scoring.catalog import resolve_names
-from espnet2_aac.settings import InferenceConfig, LlmSettings, TrainConfig, read_train_conf
+from espnet2_aac.settings.inference import InferenceConfig
+from espnet2_aac.settings.mixups import LlmSettings
+from espnet2_aac.settings.training import TrainConfig, read_train_conf
 
 _DESCRIBE_THE_MODEL = ("encoder", "postencoder", "model_conf", "decoder_conf", "tokenizer", "embedder", "feats_")
 _AS_GIVEN = (
@@ -30,13 +32,23 @@ def configure(options: Mapping[str, str]) -> Experiment:
         raise AacError(f"{finetune_where}: {keys[0]!r} describes the model, so it belongs in {options['aac_config']}")
     finetune = TrainConfig.from_conf(merge(pretrain_conf | {"epoch_clips": None}, changes), finetune_where)
 
+    if finetune.freeze_encoder and not pretrain.freeze_encoder:
+        raise AacError(f"{finetune_where}: an encoder that pre-training changed cannot be frozen again")
+    overridden = flatten(parse_overrides(options["aac_args"], "--aac_args")).keys() & flatten(changes).keys()
+    if overridden and options["pretrained_model"]:
+        raise AacError(f"{finetune_where} sets {min(overridden)} too, and nothing is pre-trained; use --finetune_args")
+
     llm = None
     if options["mixup_source"] == "llm":
-        llm = build(LlmSettings, parse_overrides(options["mixup_args"], "--mixup_args"), "--mixup_args")
+        llm = build(
+            LlmSettings, parse_overrides(options["mixup_args"], "--mixup_args", ("model", "prompt")), "--mixup_args"
+        )
     elif options["mixup_args"]:
         raise AacError("--mixup_args sets up an LLM, so it needs --mixup_source llm")
 
     default_tag = Path(options["aac_config"]).stem.removeprefix("train_") + "_raw" * (pretrain.feats_type == "raw")
+    names = (Path(options[name]).stem for name in ("inference_config", "inference_aac_model"))
+    default_inference_tag = "_".join(filter(None, names))
     settings = {name: options[name] for name in _AS_GIVEN} | {
         "tag": options["tag"] or default_tag,
         "test_sets": options["test_sets"].split(),
@@ -47,7 +59,7 @@ def configure(options: Mapping[str, str]) -> Experiment:
         "pretrain": pretrain,
         "finetune": finetune,
         "inference": build(InferenceConfig, *_layered(options, "inference")),
-        "inference_tag": options["inference_tag"] or Path(options["inference_config"]).stem,
+        "inference_tag": options["inference_tag"] or default_inference_tag,
         "metrics": resolve_names(options["metrics"].split()),
         "ngpu": int(options["ngpu"]),
     }

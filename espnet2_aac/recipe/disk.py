@@ -3,8 +3,10 @@
 import shutil
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
+from espnet2_aac.errors import AacError
 from espnet2_aac.features.workspace import LOSSLESS_BITS
 from espnet2_aac.fileio.audio import duration
 from espnet2_aac.fileio.datadir import read_data_dir
@@ -24,8 +26,8 @@ def measure_sets(experiment: Experiment) -> SetSizes:
     """From a sample of each data directory that is there already."""
     sizes = {}
     for name in experiment.recorded_sets:
-        if ((folder := experiment.workspace.data(name)) / "wav.scp").exists():
-            clips = read_data_dir(folder)
+        with suppress(AacError):  # stage 2 has yet to write or to mend it
+            clips = read_data_dir(experiment.workspace.data(name))
             seconds = [c.span[1] - c.span[0] if c.span else duration(c.path) for c in clips[:: 1 + len(clips) // 50]]
             sizes[name] = len(clips), sum(seconds) / len(seconds)
     return sizes
@@ -64,8 +66,8 @@ def disk_problems(needs: Mapping[Path, float], downloads: Mapping[Path, float]) 
         example.setdefault(existing.stat().st_dev, existing)
     return [
         f"{example[device]}: about {format_size(size)} of disk are needed, and {format_size(free)} are free. "
-        "Give another --workdir, or do without the features' dump with --feats_type raw, or halve it with "
-        "--aac_args '--feats_bits 8'"
+        "Give another --workdir (or HF_HOME, for models); or halve the features' dump with "
+        "--aac_args '--feats_bits 8', or do without it with --feats_type raw"
         for device, size in missing.items()
         if size > (free := shutil.disk_usage(example[device]).free)
     ]

@@ -8,7 +8,9 @@ from typing import Literal, Self
 from espnet2_aac.config import build, require
 from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.fileio import formats
-from espnet2_aac.settings import InferenceConfig, LlmSettings, TrainConfig
+from espnet2_aac.settings.inference import InferenceConfig
+from espnet2_aac.settings.mixups import LlmSettings
+from espnet2_aac.settings.training import TrainConfig
 
 PLAN_FILE = "experiment.json"
 

@@ -15,8 +15,9 @@ from espnet2_aac.mixup.published import locate_published, read_published
 from espnet2_aac.mixup.rule import join_by_rule
 from espnet2_aac.progress import progress
 from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.recipe.model_check import check_captions
 from espnet2_aac.recipe.step import Fingerprinted
-from espnet2_aac.settings import PAPER_MIXUPS
+from espnet2_aac.settings.mixups import PAPER_MIXUPS, LlmSettings
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ class Mixups(Fingerprinted):
             return {}
         clips = [(clip.id, clip.name, clip.captions) for clip in self._clips()]
         published = experiment.mixup_source == "published" and file_digest(locate_published(experiment.mixup_file))
-        value = digest(experiment.train_set, clips, experiment.mixup_count, published, signature(self._detector))
+        source = published, experiment.llm and self._replies_file(experiment.llm).name
+        value = digest(experiment.train_set, clips, experiment.mixup_count, source, signature(self._detector))
         return {"": Fingerprint(self._folder, "mixups", value, (MIXUPS_FILE, "captions"))}
 
     def require(self) -> None:
@@ -48,6 +50,7 @@ class Mixups(Fingerprinted):
             notes.append(f"{len(mixups):,} mix-ups, not the paper's {PAPER_MIXUPS:,}.")
         if source != "rule" and self._detector is None:
             notes.append("No fluency filter on the mix-ups' captions.")
+        check_captions(self.experiment, self._folder.name, ((mixup.id, mixup.caption) for mixup in mixups))
         write_mixup_dir(self._folder, self.experiment.train_set, mixups, notes)
         logger.info("%s: %d mix-ups. %s", self._folder, len(mixups), " ".join(notes))
 
@@ -59,6 +62,10 @@ class Mixups(Fingerprinted):
     def _detector(self) -> str | None:
         filtered = self.experiment.mixup_fluency and self.experiment.mixup_source != "rule"
         return self.experiment.inference.fluency_detector if filtered else None
+
+    def _replies_file(self, llm: LlmSettings) -> Path:
+        """One for each model and prompt, so that no experiment is given another's captions."""
+        return self._folder / f"replies-{digest(llm.model, llm.prompt)[:8]}.jsonl"
 
     def _clips(self) -> list[Clip]:
         return read_data_dir(self.experiment.workspace.data(self.experiment.train_set))
@@ -88,7 +95,7 @@ class Mixups(Fingerprinted):
 
         experiment = self.experiment
         assert experiment.llm is not None
-        data, output = experiment.workspace.data(experiment.train_set), self._folder / "generated.jsonl"
+        data, output = experiment.workspace.data(experiment.train_set), self._replies_file(experiment.llm)
         journal = generate_mixups(data, output, experiment.mixup_count, _SEED, experiment.llm, self._detector)
         logger.info(summary(journal))
         records = sorted(journal.accepted[: experiment.mixup_count], key=lambda record: record["id"])

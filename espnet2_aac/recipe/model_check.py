@@ -1,5 +1,6 @@
 """Before any dump: do the extreme clips and captions fit the model?"""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from espnet2_aac.errors import AacError
@@ -8,6 +9,17 @@ from espnet2_aac.fileio.datadir import read_captions
 from espnet2_aac.fileio.fingerprint import Fingerprint, digest
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.step import Fingerprinted
+
+
+def check_captions(experiment: Experiment, set_name: str, captions: Iterable[tuple[str, str]]) -> None:
+    """Raise if a clip's caption has more tokens than the decoder has positions."""
+    tokenizer, limit = experiment.workspace.pretrained.load_tokenizer(), experiment.pretrain.decoder_conf.max_tokens
+    for key, text in captions:
+        if (tokens := len(tokenizer.encode(text))) > limit:
+            raise AacError(
+                f"data/{set_name}: a caption of {key} has {tokens} tokens, and the decoder takes {limit}. "
+                "Shorten it, or raise max_tokens in decoder_conf"
+            )
 
 
 @dataclass(frozen=True)
@@ -30,18 +42,12 @@ class ModelCheck(Fingerprinted):
         from espnet2_aac.features.encoder_features import encode_clips
         from espnet2_aac.model.caption_model import CaptionModel
 
-        pretrained = self.experiment.workspace.pretrained
-        tokenizer, limit = pretrained.load_tokenizer(), pretrained.architecture.decoder_conf.max_tokens
         for name, captions in self._captions().items():
-            for key, texts in captions.items():
-                if (tokens := max(len(tokenizer.encode(text)) for text in texts)) > limit:
-                    raise AacError(
-                        f"data/{name}/captions: a caption of {key} has {tokens} tokens, and the decoder takes "
-                        f"{limit}. Shorten it, or raise max_tokens in decoder_conf"
-                    )
+            check_captions(self.experiment, name, ((key, text) for key, texts in captions.items() for text in texts))
+        pretrained = self.experiment.workspace.pretrained
         encoder, model = pretrained.load_encoder(self.device), CaptionModel(pretrained.architecture)
         model.to(self.device).eval()
-        text = pad([torch.tensor(tokenizer.encode("a sound"), device=self.device)])
+        text = pad([torch.tensor(pretrained.load_tokenizer().encode("a"), device=self.device)])
         for clip in self._extremes():
             try:
                 features = torch.from_numpy(next(encode_clips(encoder, [clip], self.device))).to(self.device)

@@ -11,7 +11,7 @@ from espnet2_aac.decode.rerank import NO_EMBEDDING_HEAD
 from espnet2_aac.errors import AacError
 from espnet2_aac.features.pretrained import architecture_of
 from espnet2_aac.fileio.fingerprint import Fingerprint, digest, signature
-from espnet2_aac.fileio.hub import DownloadDeferred, defer_downloads
+from espnet2_aac.fileio.hub import DownloadDeferred, cache_dir, defer_downloads
 from espnet2_aac.fluency import FluencyDetector, detector_path
 from espnet2_aac.mixup.published import locate_published
 from espnet2_aac.recipe.disk import disk_problems, measure_sets, needed_bytes
@@ -40,7 +40,10 @@ class Preflight:
             failed, deferred = _attempt(checks)
         if checks:
             sets = {**self._corpora.sets, **measure_sets(experiment)}
-            downloads = {Path(experiment.workdir, "downloads"): self._corpora.download_bytes + sum(deferred.values())}
+            downloads = {
+                Path(experiment.workdir, "downloads"): self._corpora.download_bytes,
+                cache_dir(): sum(deferred.values()),
+            }
             failed += disk_problems(needed_bytes(experiment, sets, self._parameters), downloads)
         _report(problems + failed)
         _report(_attempt({name: checks[name] for name in deferred})[0])

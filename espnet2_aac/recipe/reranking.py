@@ -23,7 +23,7 @@ from espnet2_aac.recipe.decoding import NBEST_FILE, Decoding
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.model_source import ModelSource
 from espnet2_aac.recipe.step import Fingerprinted
-from espnet2_aac.settings import RerankWeights
+from espnet2_aac.settings.inference import RerankWeights
 from espnet2_aac.store.nbest import nbest_record, read_nbest
 from espnet2_aac.store.scorers import load_detector, load_embedder
 

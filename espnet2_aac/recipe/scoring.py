@@ -17,7 +17,7 @@ from espnet2_aac.recipe.step import Fingerprinted
 from espnet2_aac.scoring import catalog
 from espnet2_aac.scoring.join import candidates_for
 from espnet2_aac.scoring.sounds import sound_metrics
-from espnet2_aac.settings import InferenceConfig
+from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.store.nbest import read_nbest
 from espnet2_aac.train.departures import differences
 from espnet2_aac.train.summary import read_summary
@@ -50,8 +50,6 @@ class Scoring(Fingerprinted):
 
     def fingerprints(self) -> dict[str, Fingerprint]:
         self.reranking.require()
-        # Installing a missing metric makes the scores stale.
-        tools = self.experiment.metrics, catalog.obstacles()
         fingerprints = {}
         for name, captions in self.reranking.fingerprints().items():
             references = [(clip.captions, clip.path) for clip in self.reranking.clips(name)]
@@ -60,10 +58,21 @@ class Scoring(Fingerprinted):
                     f"{name} has no captions to score against. To caption it, use stage 14 or --stop-stage 11"
                 )
             value = digest(
-                captions.value, file_digest(captions.folder / CAPTIONS_FILE), references, tools, self._departures(name)
+                captions.value,
+                file_digest(captions.folder / CAPTIONS_FILE),
+                references,
+                self.experiment.metrics,
+                self._departures(name),
             )
             fingerprints[name] = Fingerprint(captions.folder, "scores", value, (SCORES_FILE, REPORT_FILE))
         return fingerprints
+
+    def is_current(self, fingerprint: Fingerprint) -> bool:
+        """Not while a metric is missing that has since been installed, or that failed and may now succeed."""
+        if not fingerprint.is_current():
+            return False
+        missing = formats.load("scores", fingerprint.folder / SCORES_FILE)["not_computed"]
+        return bool(self.experiment.metrics) or missing.keys() <= catalog.obstacles().keys()
 
     def read(self, name: str) -> Record:
         if not self.fingerprints()[name].is_current():

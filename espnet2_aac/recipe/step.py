@@ -45,23 +45,26 @@ class Fingerprinted(Step):
     @abstractmethod
     def make(self, part: str) -> None: ...
 
+    def is_current(self, fingerprint: Fingerprint) -> bool:
+        return fingerprint.is_current()
+
     def pending(self) -> int:
-        return int(not all(fingerprint.is_current() for fingerprint in self.fingerprints().values()))
+        return int(not all(map(self.is_current, self.fingerprints().values())))
 
     def run(self, job: int = 1, jobs: int = 1) -> None:
         for part, fingerprint in self.fingerprints().items():
-            if not fingerprint.is_current():
+            if not self.is_current(fingerprint):
                 fingerprint.clear()
                 self.make(part)
                 fingerprint.write()
 
 
-def job_device(on_gpu: bool) -> str:
-    """Parallel jobs on one machine take turns over its GPUs."""
+def job_device(on_gpu: bool, ngpu: int) -> str:
+    """Parallel jobs on one machine take turns over its first `ngpu` GPUs."""
     if not on_gpu:
         return "cpu"
     import torch
 
     if not torch.cuda.is_available():
         raise AacError("PyTorch finds no GPU here. To use the CPU, give --ngpu 0 --gpu_inference false")
-    return f"cuda:{int(os.environ.get(LINE_VARIABLE, 0)) % torch.cuda.device_count()}"
+    return f"cuda:{int(os.environ.get(LINE_VARIABLE, 0)) % min(max(ngpu, 1), torch.cuda.device_count())}"

@@ -13,9 +13,10 @@ from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.fileio import formats
 from espnet2_aac.fileio.atomic import write_text
 from espnet2_aac.fileio.fingerprint import digest, file_digest
+from espnet2_aac.model import POSTENCODERS
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import Mixups
-from espnet2_aac.settings import RESUMABLE_OPTIONS, TrainConfig
+from espnet2_aac.settings.training import RESUMABLE_OPTIONS, TrainConfig
 from espnet2_aac.store.card import TOKENIZER_FILE
 from espnet2_aac.store.locate import model_digest
 from espnet2_aac.train.examples import collect_examples
@@ -69,6 +70,8 @@ class Training:
         summary, best = (read_summary(self.folder), best_checkpoint(self.config.trainer["best_model_criterion"][0]))
         if summary and summary.max_epoch == settings["max_epoch"] and (self.folder / best).exists():
             return 0
+        if summary and not (self.folder / CHECKPOINT_FILE).exists():
+            raise AacError(f"{self.folder}: cannot be resumed, since its {CHECKPOINT_FILE} is gone. Give a new --tag")
         (self.folder / SUMMARY_FILE).unlink(missing_ok=True)
         formats.save("training", self.folder / _SETTINGS_FILE, settings)
         write_text(self.folder / "train.yaml", yaml.safe_dump(self._train_conf(), sort_keys=False))
@@ -100,6 +103,8 @@ class Training:
         examples = collect_examples(workspace, [*self.sets, experiment.valid_set])
         settings = {
             "the encoder": workspace.pretrained.encoder_id,
+            "the embedder": workspace.pretrained.embedder_id,
+            "the postencoder": POSTENCODERS.source_digest(self.config.postencoder),
             "the tokenizer": file_digest(workspace.pretrained.tokenizer_dir / TOKENIZER_FILE),
             "the data": digest([(example.id, example.digest, example.captions) for example in examples]),
         }
@@ -119,6 +124,9 @@ class Training:
         path = self.folder / _SETTINGS_FILE
         return formats.load("training", path) if has_work and path.exists() else {}
 
+    def _finished_epochs(self) -> int:
+        return max((int(path.stem.removesuffix("epoch")) for path in self.folder.glob("[0-9]*epoch.pth")), default=0)
+
     def _set_aside_if_outdated(self, settings: Conf) -> None:
         """Longer pre-training was asked for, so fine-tuning starts again. The old run is kept."""
         recorded = self._recorded_settings()
@@ -131,10 +139,10 @@ class Training:
         changes = []
         for key in recorded and recorded | settings:
             was, now = recorded.get(key), settings.get(key)
-            if was != now and not (key == "max_epoch" and settings[key] > recorded[key]):
+            if was != now and not (key == "max_epoch" and settings[key] >= self._finished_epochs()):
                 changes.append(f"{key} has changed" if key.startswith(_INPUT) else f"{key} was {was} and is now {now}")
         if changes:
             raise AacError(
                 f"{self.folder}: was trained with other settings: {'; '.join(changes)}. Give a new --tag to train "
-                "beside it, or delete that folder. Only a higher max_epoch resumes a run"
+                "beside it, or delete that folder. Only more epochs resume a run"
             )

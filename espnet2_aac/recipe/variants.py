@@ -6,7 +6,8 @@ from espnet2_aac.config import Conf, merge, parse_overrides
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.datadir import read_captions
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.settings import RerankWeights, TrainConfig
+from espnet2_aac.settings.inference import RerankWeights
+from espnet2_aac.settings.training import TrainConfig
 
 
 def variant_of(experiment: Experiment, model: str, method: str) -> Experiment:

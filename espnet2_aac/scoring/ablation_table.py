@@ -10,7 +10,7 @@ from espnet2_aac.scoring.metrics import Evaluation
 from espnet2_aac.scoring.plots import plot_differences
 from espnet2_aac.scoring.statistics import difference, interval
 from espnet2_aac.scoring.tables import markdown_table, span
-from espnet2_aac.settings import RerankWeights
+from espnet2_aac.settings.inference import RerankWeights
 
 _HEADLINES = ("spider_fl", "spider", "cider_d", *LABELS)  # the first that was computed
 _PLAIN_COLUMNS = ("meteor", "cider_d", "spice", "spider", "fense")

@@ -11,7 +11,7 @@ from espnet2_aac.decode.hypothesis import Hypothesis
 from espnet2_aac.decode.rerank import IsFluent, rerank
 from espnet2_aac.errors import AacError
 from espnet2_aac.progress import progress
-from espnet2_aac.settings import RerankWeights
+from espnet2_aac.settings.inference import RerankWeights
 from espnet2_aac.text import normalize_caption
 
 _STEPS = 10  # the weights are tenths that add up to 1

@@ -6,7 +6,7 @@ from typing import Any
 
 from espnet2_aac.config import build
 from espnet2_aac.fileio import formats
-from espnet2_aac.settings import Architecture
+from espnet2_aac.settings.model import Architecture
 
 CARD_FILE = "model.json"
 TOKENIZER_FILE = "tokenizer.json"

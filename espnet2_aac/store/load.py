@@ -13,7 +13,7 @@ from espnet2_aac.errors import AacError, first_line
 from espnet2_aac.fileio.weights import State, load_strictly, load_torch_file, state_from_bytes, with_prefix
 from espnet2_aac.model import POSTENCODERS
 from espnet2_aac.model.caption_model import CaptionModel
-from espnet2_aac.settings import RELEASE_FILES
+from espnet2_aac.settings.model import RELEASE_FILES
 from espnet2_aac.store.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard, parse_card
 from espnet2_aac.store.encoder import encoder_digest, restore_encoder
 from espnet2_aac.store.locate import locate_model

@@ -5,7 +5,7 @@ from pathlib import Path
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.fingerprint import file_digest
 from espnet2_aac.fileio.hub import fetch
-from espnet2_aac.settings import RELEASE_FILES
+from espnet2_aac.settings.model import RELEASE_FILES
 from espnet2_aac.store.card import CARD_FILE, read_card
 
 PACKED_FILE = "model.zip"

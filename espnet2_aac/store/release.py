@@ -13,7 +13,8 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.formats import parse_json
 from espnet2_aac.fileio.weights import State, load_strictly, load_torch_file, with_prefix
 from espnet2_aac.model.caption_model import POSITION_OFFSET, CaptionModel
-from espnet2_aac.settings import Architecture, DecoderConf, ModelConf, TrainConfig
+from espnet2_aac.settings.model import Architecture, DecoderConf, ModelConf
+from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.card import EmbedderCard, ModelCard
 from espnet2_aac.store.encoder import describe_encoder
 from espnet2_aac.store.tokenizer import CaptionTokenizer

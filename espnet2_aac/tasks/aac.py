@@ -2,8 +2,10 @@
 
 import argparse
 import logging
+import multiprocessing
+import os
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ from espnet2_aac.config import check_arguments
 from espnet2_aac.errors import AacError, reporting_errors
 from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.model.caption_model import CaptionModel
-from espnet2_aac.settings import TrainConfig
+from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.tasks import options
 from espnet2_aac.tasks.espnet_model import ESPnetAACModel
 from espnet2_aac.train.batches import EpochPlan
@@ -131,10 +133,16 @@ class AACTask(AbsTask):
             super().main(args)
         except torch.multiprocessing.ProcessExitedException as error:
             raise AacError(f"training failed on one of the GPUs ({error}); its message is above") from error
+        finally:
+            for rank in multiprocessing.active_children() if args.multiprocessing_distributed else ():
+                rank.kill()
 
     @classmethod
     def main_worker(cls, args: argparse.Namespace) -> None:
-        with reporting_errors() if args.multiprocessing_distributed else nullcontext():
+        if not args.multiprocessing_distributed:
+            return super().main_worker(args)
+        threading.Thread(target=_end_with_parent, daemon=True).start()
+        with reporting_errors():
             super().main_worker(args)
 
 
@@ -151,6 +159,13 @@ def build_optimizer(config: TrainConfig, model: torch.nn.Module) -> torch.optim.
         return optim_classes[settings["optim"]](parameter_groups(model), **fused | settings["optim_conf"])
     except (ValueError, TypeError) as error:
         raise AacError(f"optim_conf: {error}") from error
+
+
+def _end_with_parent() -> None:
+    """A rank does not hold the work folder's lock, so it may not outlive the process that does."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
 
 
 def _workspace(args: argparse.Namespace) -> Workspace:

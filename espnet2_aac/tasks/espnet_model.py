@@ -11,7 +11,7 @@ from espnet2_aac.encoders.base import takes_augment
 from espnet2_aac.errors import AacError, listing
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.model.losses import multitask_loss
-from espnet2_aac.settings import TrainConfig
+from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.train.specaug import augment_spectrogram, mask_tokens
 
 

@@ -13,7 +13,7 @@ from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import POSTENCODERS
 from espnet2_aac.registry import Registry
-from espnet2_aac.settings import RESUMABLE_OPTIONS, TRAINER_OPTIONS, TrainConfig, read_train_conf
+from espnet2_aac.settings.training import RESUMABLE_OPTIONS, TRAINER_OPTIONS, TrainConfig, read_train_conf
 
 # What a run is started with, beside its config. Any other option of ESPnet's would have no effect here.
 _RUN_OPTIONS = (

@@ -9,7 +9,8 @@ from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.fileio.datadir import read_notes
 from espnet2_aac.fileio.fingerprint import names_local_path
 from espnet2_aac.mixup.mixups import is_mixup_dir
-from espnet2_aac.settings import RELEASED_MODEL, RESUMABLE_OPTIONS, TrainConfig
+from espnet2_aac.settings.model import RELEASED_MODEL
+from espnet2_aac.settings.training import RESUMABLE_OPTIONS, TrainConfig
 from espnet2_aac.train.batches import EpochPlan
 from espnet2_aac.train.schedule import usable_warmup
 

@@ -6,7 +6,7 @@ from espnet2.layers.time_warp import time_warp
 from torch import Tensor
 
 from espnet2_aac.model.layers import length_mask
-from espnet2_aac.settings import SpecAugConf
+from espnet2_aac.settings.training import SpecAugConf
 
 
 def augment_spectrogram(conf: SpecAugConf, spectrogram: Tensor) -> Tensor:

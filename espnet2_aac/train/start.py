@@ -7,7 +7,7 @@ from espnet2_aac.config import Conf, flatten
 from espnet2_aac.errors import AacError
 from espnet2_aac.features.pretrained import Pretrained
 from espnet2_aac.model import POSTENCODERS
-from espnet2_aac.settings import Architecture
+from espnet2_aac.settings.model import Architecture
 from espnet2_aac.store.load import load_model
 from espnet2_aac.store.trained import TrainedModel
 

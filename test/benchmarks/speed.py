@@ -23,7 +23,9 @@ from espnet2_aac.encoders.base import build_encoder, extract_features, pad
 from espnet2_aac.errors import AacError
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.model.losses import info_nce
-from espnet2_aac.settings import Architecture, BeamConf, InferenceConfig, RerankWeights, SampleConf, TrainConfig
+from espnet2_aac.settings.inference import BeamConf, InferenceConfig, RerankWeights, SampleConf
+from espnet2_aac.settings.model import Architecture
+from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.tokenizer import CaptionTokenizer
 from test.benchmarks.measure import in_turn, matmul_rate
 from test.support import stock

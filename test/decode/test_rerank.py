@@ -6,7 +6,7 @@ from espnet2_aac.decode.hypothesis import Hypothesis, NBest
 from espnet2_aac.decode.rerank import add_scores, rerank
 from espnet2_aac.errors import AacError
 from espnet2_aac.fluency import FluencyDetector
-from espnet2_aac.settings import RerankWeights
+from espnet2_aac.settings.inference import RerankWeights
 
 VECTORS = {"a": [2, 0], "b": [0, 3], "c": [3, 4]}
 

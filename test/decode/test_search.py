@@ -13,7 +13,7 @@ from espnet2_aac.decode.hypothesis import TokenSequence
 from espnet2_aac.decode.sampling import sample
 from espnet2_aac.decode.search import merge_duplicates
 from espnet2_aac.encoders.base import pad
-from espnet2_aac.settings import BeamConf, SampleConf
+from espnet2_aac.settings.inference import BeamConf, SampleConf
 from test.support import stock, tiny
 
 

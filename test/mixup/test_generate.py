@@ -205,4 +205,7 @@ def test_the_recipe_asks_only_if_the_llm_source_is_chosen(chat, work):
     work.run(last="pretrain", tag="llm", mixup_source="llm", mixup_args="--model mixer", mixup_fluency="false")
     assert len(chat.requests) == len(read_captions(work.root / "data/mixup_llm")) == 12
     assert "written by mixer-1" in (work.root / "exp/llm/pretrain/model.json").read_text()
+    other = "--model mixer --prompt '{caption1} is #1:\n{caption2}'"
+    assert work.run(last="mixups", tag="b", mixup_source="llm", mixup_args=other, mixup_fluency="false")[-1] == "mixups"
+    assert len(chat.requests) == 24 and " is #1:\n" in chat.prompts[-1]
     assert not [path for path in work.root.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]

@@ -9,7 +9,7 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.features.pretrained import architecture_of
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.model.losses import info_nce, multitask_loss
-from espnet2_aac.settings import LossConf, TrainConfig
+from espnet2_aac.settings.training import LossConf, TrainConfig
 from test.support import tiny
 
 
@@ -46,6 +46,13 @@ def test_a_clip_outside_the_limits_is_refused(tokens, message):
     assert model.encode(*pad([torch.randn(4, 8), torch.randn(123, 8)])).lengths.tolist() == [1, 40]
     with pytest.raises(AacError, match=message):
         model.encode(*pad([torch.randn(tokens, 8)]))
+
+
+def test_no_buffer_grows_with_the_clip_since_ddp_broadcasts_them():
+    conformer = tiny.caption_model().postencoder
+    shapes = [buffer.shape for buffer in conformer.buffers()]
+    conformer(torch.zeros(1, 600, 16), torch.tensor([600]))
+    assert [buffer.shape for buffer in conformer.buffers()] == shapes
 
 
 def test_info_nce_is_the_symmetric_mean_at_the_temperature():

@@ -8,6 +8,7 @@ import pytest
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.datadir import read_mapping
+from espnet2_aac.recipe.training import Training
 from espnet2_aac.train.summary import read_summary
 from test.support import toy
 from test.support.tiny import write_noise
@@ -70,6 +71,34 @@ def test_a_higher_max_epoch_resumes_and_an_outdated_fine_tuning_is_kept(work):
     longer = read_summary(work.exp / "pretrain").history
     assert len(longer) == 8 and longer[:2] == history and longer[2]["train.optim0_lr0"] > 0
     assert len(list(work.exp.glob("finetune.from-*/checkpoint.pth"))) == 1
+
+
+def test_a_mistyped_max_epoch_can_be_taken_back_and_a_lost_checkpoint_overwrites_nothing(work):
+    assert Training(work.experiment(finetune_args="--max_epoch 400"), "finetune").pending()
+    assert work.run() == ["finetune"]
+    (work.exp / "finetune/checkpoint.pth").unlink()
+    with pytest.raises(AacError, match="cannot be resumed"):
+        work.run(finetune_args="--max_epoch 4")
+    assert work.run() == []
+
+
+def test_experiments_with_other_mixups_keep_each_others_dumps(work):
+    work.run(last="embed_mixup_captions", tag="new", mixup_count="20")
+    assert work.run() == ["mixups"]
+
+
+def test_a_metric_that_failed_is_tried_again(work, monkeypatch):
+    monkeypatch.setenv("AAC_JAVA", "no-java")
+    assert (work.run(metrics=""), work.run(metrics="")) == (["score"], [])
+    scores = json.loads((work.decoded / "scores.json").read_text())
+    scores["not_computed"]["cider_d"] = "out of memory"
+    (work.decoded / "scores.json").write_text(json.dumps(scores))
+    assert work.run(metrics="") == ["score"]
+
+
+def test_a_mixup_caption_that_is_too_long_is_refused_before_its_dump(work):
+    with pytest.raises(AacError, match="mixup_rule: a caption of mix-.* the decoder takes 18"):
+        work.run(last="mixups", tag="new", mixup_count="20", aac_args="--decoder_conf max_tokens=18")
 
 
 def test_a_new_caption_is_the_only_one_embedded_and_no_feature_is_redone(work):

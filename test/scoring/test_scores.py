@@ -18,7 +18,7 @@ from espnet2_aac.scoring.resampling import bleu_statistic
 from espnet2_aac.scoring.sounds import sound_metrics
 from espnet2_aac.scoring.statistics import difference, interval, mean_metric
 from espnet2_aac.scoring.tuning import candidate_scores, tune_weights
-from espnet2_aac.settings import RerankWeights
+from espnet2_aac.settings.inference import RerankWeights
 from test.support.tiny import MINILM
 
 ACTORS = ["dog", "man", "woman", "bird", "car", "train", "child", "cat"]

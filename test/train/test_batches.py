@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from transformers import get_linear_schedule_with_warmup
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.settings import SpecAugConf
+from espnet2_aac.settings.training import SpecAugConf
 from espnet2_aac.train.batches import EpochPlan, validation_batches
 from espnet2_aac.train.optimizer import WarmupLinearDecay, parameter_groups
 from espnet2_aac.train.specaug import augment_spectrogram, mask_tokens

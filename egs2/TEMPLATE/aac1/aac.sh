@@ -43,7 +43,7 @@ stage3() {
 
 stage4() {
     single "$dump_cmd" "$dump_gpus" check_model
-    parallel "$dump_cmd" "$dump_gpus" "$nj" dump_features
+    parallel "$dump_cmd" "$dump_gpus" "$dump_nj" dump_features
 }
 
 stage5() {
@@ -60,7 +60,7 @@ stage6() {
 
 stage7() {
     parallel "$train_cmd" 0 "$nj" mix_audio
-    parallel "$dump_cmd" "$dump_gpus" "$nj" dump_mixup_features
+    parallel "$dump_cmd" "$dump_gpus" "$dump_nj" dump_mixup_features
     single "$dump_cmd" "$dump_gpus" embed_mixup_captions
 }
 
@@ -133,8 +133,13 @@ parse_options "$@"
 . ./db.sh
 
 cores=$(nproc)
-: "${num_threads:=$((cores < 8 ? cores : 8))}" "${nj:=$((cores < 8 ? cores : 8))}"
-if ((ngpu > 0)); then dump_gpus=1 dump_cmd=$cuda_cmd; else dump_gpus=0 dump_cmd=$train_cmd; fi
+cores=$((cores < 8 ? cores : 8))
+if ((ngpu > 0)); then
+    dump_gpus=1 dump_cmd=$cuda_cmd dump_nj=${nj:-$ngpu}
+else
+    dump_gpus=0 dump_cmd=$train_cmd dump_nj=${nj:-$cores}
+fi
+: "${num_threads:=$cores}" "${nj:=$cores}"
 if [[ $gpu_inference == true || (-z $gpu_inference && $ngpu -gt 0) ]]; then
     inference_gpus=1 inference_cmd=$cuda_cmd inference_nj=${inference_nj:-1}
 else
@@ -145,6 +150,7 @@ lock_workdir
 workdir=$(realpath "$workdir")
 for name in CLOTHO AUDIOCAPS CLOTHO_MIXUPS ESC10 BEATS; do export "$name=$(from_caller "${!name}")"; done
 export workdir pretrain_sets  # for the scripts in local/
+export AAC_WORKDIR=$workdir   # names our Slurm jobs
 
 settings=("mixup_file=$CLOTHO_MIXUPS" "beats=$BEATS")
 for name in "${option_names[@]}"; do settings+=("$name=${!name}"); done

@@ -8,7 +8,7 @@ stop_stage=12            # the last
 workdir=.                # holds downloads/, data/, dump/ and exp/
 tag=                     # names exp/<tag>; by default after aac_config
 ngpu=1                   # GPUs for training; above 0, stages 4 to 7 use one too
-nj=                      # parallel jobs of one thread in stages 3, 4 and 7; by default the cores, up to 8
+nj=                      # parallel jobs of one thread in stages 3, 4 and 7; by default the cores, up to 8, or one a GPU
 inference_nj=            # the same in stage 10; by default nj, or 1 on a GPU
 num_threads=             # threads of a job that runs alone, such as training; by default the cores, up to 8
 gpu_inference=           # true or false: a GPU in stages 10 and 11; by default if ngpu is above 0
@@ -36,7 +36,7 @@ pretrained_model=                   # fine-tune this model, and skip stages 6 to
 ## Decoding and scoring
 inference_config=conf/decode.yaml   # how to decode and rerank
 inference_args=                     # laid over it, such as "--method beam" or "--tune_rerank true"
-inference_tag=                      # names exp/<tag>/decode/<inference_tag>; by default after inference_config
+inference_tag=                      # names exp/<tag>/decode/<inference_tag>; by default after the config and the model
 inference_aac_model=                # a checkpoint of stage 9, such as 3epoch.pth; or any model, and skip stages 3 to 9
 metrics=                            # only these, such as "bleu cider_d"; by default all that can be computed
 
