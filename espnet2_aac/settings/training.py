@@ -86,8 +86,8 @@ class TrainConfig:
     feats_bits: int = 16  # of the dumped training features: 8, 16 or 32
     postencoder: str = "conformer"
     postencoder_conf: dict[str, Any] = field(default_factory=dict)
-    model_conf: ModelConf = ModelConf()
-    decoder_conf: DecoderConf = DecoderConf()
+    model_conf: ModelConf = field(default_factory=ModelConf)
+    decoder_conf: DecoderConf = field(default_factory=DecoderConf)
     tokenizer: str = "facebook/bart-base"
     embedder: str | None = "instructor"
     embedder_conf: dict[str, Any] = field(default_factory=dict)
