@@ -64,18 +64,21 @@ def _find_files(arguments: Sequence[str]) -> tuple[list[str], int]:
     files, failures = list[str](), 0
     for argument in arguments:
         path = Path(argument)
-        found = [str(file) for file in audio_files(path)] if path.is_dir() else [argument] * path.exists()
-        if not found:
+        if path.is_file():
+            files.append(argument)
+        elif found := [str(file) for file in audio_files(path)]:
+            files += found
+        else:
             cause = "no WAV, FLAC, Ogg or MP3 file in this folder" if path.is_dir() else "no such file or folder"
             print(f"Error: {argument}: {cause}", file=sys.stderr)
-        files, failures = files + found, failures + (not found)
+            failures += 1
     return files, failures
 
 
 def _line(file: str, candidates: Sequence["Caption"], as_json: bool, in_windows: bool) -> str:
     best = candidates[0]
     if not as_json:
-        return "\t".join([file, *[f"{best.start:.1f}-{best.end:.1f} s"] * in_windows, best.text])
+        return f"{file}\t{best.start:.1f}-{best.end:.1f} s\t{best.text}" if in_windows else f"{file}\t{best.text}"
     listed = [{k: v for k, v in asdict(candidate).items() if k not in ("start", "end")} for candidate in candidates]
     return json.dumps({"file": file, "start": best.start, "end": best.end, "caption": best.text, "candidates": listed})
 

@@ -100,7 +100,8 @@ def _wait(name: str) -> None:
 def _slurm(*command: str, script: str = "") -> str:
     # Inside an allocation, its variables would become the new job's requests. Others would filter the queue.
     inherited: tuple[str, ...] = ("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_")
-    inherited += ("CUDA_VISIBLE_DEVICES",) * ("SLURM_JOB_ID" in os.environ)
+    if "SLURM_JOB_ID" in os.environ:
+        inherited += ("CUDA_VISIBLE_DEVICES",)
     env = {
         key: value for key, value in os.environ.items() if key.startswith("SLURM_CONF") or not key.startswith(inherited)
     }

@@ -46,7 +46,9 @@ def configure(options: Mapping[str, str]) -> Experiment:
     elif options["mixup_args"]:
         raise AacError("--mixup_args sets up an LLM, so it needs --mixup_source llm")
 
-    default_tag = Path(options["aac_config"]).stem.removeprefix("train_") + "_raw" * (pretrain.feats_type == "raw")
+    default_tag = Path(options["aac_config"]).stem.removeprefix("train_")
+    if pretrain.feats_type == "raw":
+        default_tag += "_raw"
     names = (Path(options[name]).stem for name in ("inference_config", "inference_aac_model"))
     default_inference_tag = "_".join(filter(None, names))
     settings = {name: options[name] for name in _AS_GIVEN} | {

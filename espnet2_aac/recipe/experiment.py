@@ -85,12 +85,16 @@ class Experiment:
     @property
     def training_sets(self) -> list[str]:
         """The recorded sets that are trained on, without the mix-ups."""
-        return list(dict.fromkeys([*self.pretrain_sets * self.pretrains, *[self.train_set] * self.trains]))
+        if not self.trains:
+            return []
+        return list(dict.fromkeys([*self.pretrain_sets, self.train_set])) if self.pretrains else [self.train_set]
 
     @property
     def decoded_sets(self) -> list[str]:
-        """The validation set is decoded too, so that reranking weights can be tuned at any later time."""
-        return list(dict.fromkeys([*[self.valid_set] * (self.inference.method == "sample"), *self.test_sets]))
+        """The validation set is sampled too, so that reranking weights can be tuned at any later time."""
+        if self.inference.method == "beam":
+            return list(self.test_sets)
+        return list(dict.fromkeys([self.valid_set, *self.test_sets]))
 
     @property
     def recorded_sets(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Stage 1: fetch every pretrained model, and report at once all that a later stage would fail on."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -35,7 +35,11 @@ class Preflight:
         value = digest(signature(asdict(experiment) | {"workdir": None}), detector_path().exists())
         passed = Fingerprint(experiment.folder, "setup", value)
         checks = {} if passed.is_current() and self._models_are_here() else self._checks()
-        problems = self._quick_problems()
+        problems = [f"Corpus: {problem}" for problem in self._corpora.problems]
+        if self._gpu_problem:
+            problems.append(f"GPU: {self._gpu_problem}")
+        if experiment.trains:
+            problems += _conflicts(experiment)
         with defer_downloads():
             failed, deferred = _attempt(checks)
         if checks:
@@ -51,31 +55,9 @@ class Preflight:
         passed.write()
 
     def _models_are_here(self) -> bool:
-        experiment = self._experiment
-        return (
-            experiment.workspace.pretrained.has_encoder
-            if experiment.trains
-            else ModelSource(experiment).folder.exists()
-        )
-
-    def _quick_problems(self) -> list[str]:
-        experiment, problems = self._experiment, [f"Corpus: {problem}" for problem in self._corpora.problems]
-        if self._gpu_problem:
-            problems.append(f"GPU: {self._gpu_problem}")
-        if (
-            experiment.trains
-            and not experiment.ngpu
-            and (experiment.pretrain.trainer["use_amp"] or experiment.finetune.trainer["use_amp"])
-        ):
-            problems.append("Training config: use_amp needs a GPU, but --ngpu is 0")
-        if experiment.trains and experiment.inference.uses_embedder and experiment.pretrain.embedder is None:
-            problems.append(f"Decoding config: {NO_EMBEDDING_HEAD}")
-        if (
-            experiment.trains
-            and experiment.inference.search_conf.max_length > experiment.pretrain.decoder_conf.max_tokens
-        ):
-            problems.append("Decoding config: max_length is above max_tokens in the model's decoder_conf")
-        return problems
+        if self._experiment.trains:
+            return self._experiment.workspace.pretrained.has_encoder
+        return ModelSource(self._experiment).folder.exists()
 
     def _checks(self) -> dict[str, Callable[[], object]]:
         experiment, pretrained = self._experiment, self._experiment.workspace.pretrained
@@ -141,6 +123,17 @@ class Preflight:
         catalog.require_available(wanted)
         for reason, names in catalog.by_reason({} if wanted else catalog.obstacles()).items():
             logger.warning("Stage 12 will not compute %s: %s", names, reason)
+
+
+def _conflicts(experiment: Experiment) -> Iterator[str]:
+    """Settings that are each right, but not together."""
+    model, inference = experiment.pretrain, experiment.inference
+    if not experiment.ngpu and (model.trainer["use_amp"] or experiment.finetune.trainer["use_amp"]):
+        yield "Training config: use_amp needs a GPU, but --ngpu is 0"
+    if inference.uses_embedder and model.embedder is None:
+        yield f"Decoding config: {NO_EMBEDDING_HEAD}"
+    if inference.search_conf.max_length > model.decoder_conf.max_tokens:
+        yield "Decoding config: max_length is above max_tokens in the model's decoder_conf"
 
 
 def _attempt(checks: dict[str, Callable[[], object]]) -> tuple[list[str], dict[str, int]]:

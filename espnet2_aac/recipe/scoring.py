@@ -83,7 +83,7 @@ class Scoring(Fingerprinted):
         from espnet2_aac.scoring.report import write_report
         from espnet2_aac.scoring.tuning import candidate_scores, oracle_score
 
-        experiment, clips, folder = (self.experiment, self.reranking.clips(part), self.experiment.decode_dir(part))
+        experiment, clips, folder = self.experiment, self.reranking.clips(part), self.experiment.decode_dir(part)
         stored = read_nbest(folder / RANKED_FILE)
         lists = [stored[clip.id].hypotheses for clip in clips]
         captions = candidates_for([clip.name for clip in clips], folder / CAPTIONS_FILE)
@@ -116,10 +116,9 @@ class Scoring(Fingerprinted):
         changed = differences(asdict(config), asdict(InferenceConfig()))
         without_effect = ("seed", "batch_size", "tune_rerank", *unused)
         decoding = [text for key, text in changed.items() if key != "fluency" and not key.startswith(without_effect)]
-        found = [
-            *self.reranking.source.card.departures,
-            *[f"Decoding: {', '.join(decoding)}."] * bool(decoding),
-            *["No fluency filter in reranking."] * (config.method == "sample" and not config.fluency),
-            *read_notes(self.experiment.workspace.data(name)),
-        ]
+        found = [*self.reranking.source.card.departures, *read_notes(self.experiment.workspace.data(name))]
+        if decoding:
+            found.append(f"Decoding: {', '.join(decoding)}.")
+        if config.method == "sample" and not config.fluency:
+            found.append("No fluency filter in reranking.")
         return list(dict.fromkeys(found))

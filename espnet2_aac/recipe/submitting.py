@@ -41,7 +41,7 @@ def check_submission(experiment: Experiment, tags: Sequence[str]) -> list[Experi
 
 
 def submit(experiment: Experiment, tags: Sequence[str]) -> Path:
-    name, template, report = (experiment.submission_set, experiment.submission_template, experiment.submission_report)
+    name, template, report = experiment.submission_set, experiment.submission_template, experiment.submission_report
     systems = [_describe(system, name) for system in check_submission(experiment, tags)]
     names = [clip.name for clip in read_data_dir(experiment.workspace.data(name))]
     path = experiment.folder / "submission.zip"

@@ -67,7 +67,7 @@ class Training:
         settings = self._config_settings() | self._input_settings()
         self._set_aside_if_outdated(settings)
         self._refuse_changes(settings, self._recorded_settings())
-        summary, best = (read_summary(self.folder), best_checkpoint(self.config.trainer["best_model_criterion"][0]))
+        summary, best = read_summary(self.folder), best_checkpoint(self.config.trainer["best_model_criterion"][0])
         if summary and summary.max_epoch == settings["max_epoch"] and (self.folder / best).exists():
             return 0
         if summary and not (self.folder / CHECKPOINT_FILE).exists():
@@ -136,8 +136,10 @@ class Training:
             logger.info("Pre-training has a new best epoch, so fine-tuning starts again; the old run is in %s", kept)
 
     def _refuse_changes(self, settings: Conf, recorded: Conf) -> None:
+        if not recorded:
+            return
         changes = []
-        for key in recorded and recorded | settings:
+        for key in recorded | settings:
             was, now = recorded.get(key), settings.get(key)
             if was != now and not (key == "max_epoch" and settings[key] >= self._finished_epochs()):
                 changes.append(f"{key} has changed" if key.startswith(_INPUT) else f"{key} was {was} and is now {now}")

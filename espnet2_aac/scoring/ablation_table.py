@@ -28,7 +28,7 @@ def write_ablation(table: Path, plot: Path, title: str, rows: Sequence[Row], not
     full, clips = done[rows[0].name], len(rows[0].evaluation.names if rows[0].evaluation else ())
     everywhere = [name for name in full if all(name in metrics for metrics in done.values())]
     headline = next(name for name in _HEADLINES if name in everywhere)
-    compared = [headline, *["sound_f1"] * ("sound_f1" in everywhere)]
+    compared = [name for name in (headline, "sound_f1") if name in everywhere]
     plain = [name for name in _PLAIN_COLUMNS if name in everywhere and name != headline]
     changes = {(row, name): difference(done[row][name], full[name], clips) for row in done for name in compared}
 
@@ -44,7 +44,7 @@ def write_ablation(table: Path, plot: Path, title: str, rows: Sequence[Row], not
                 cells.append("" if row is rows[0] else paired)
         else:
             cells.append("not run")
-        lines.append(cells + [""] * (len(lines[0]) - len(cells)))
+        lines.append(cells)
 
     plot_differences({row: astuple(changes[row, headline])[:3] for row in done}, label(headline), plot)
     method = (

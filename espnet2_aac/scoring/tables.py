@@ -7,7 +7,8 @@ from espnet2_aac.scoring.catalog import by_reason, label, shown
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:
-    """The first row is the header."""
+    """The first row is the header. Shorter rows end in empty cells."""
+    rows = [[*row, *[""] * (len(rows[0]) - len(row))] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     padded = [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in rows]
     padded.insert(1, ["-" * width for width in widths])
@@ -22,7 +23,10 @@ def score_table(record: Record, paper: Mapping[str, float] | None = None) -> str
     """A record of `scores.json`, with the paper's figures or the comparison with a baseline beside it."""
     compared = record.get("comparison")
     rows = [["Metric", "Score", "95 % interval"]]
-    rows[0] += ["Paper"] * bool(paper) + ["Baseline", "Difference", "95 % interval", "p"] * bool(compared)
+    if paper:
+        rows[0].append("Paper")
+    if compared:
+        rows[0] += ["Baseline", "Difference", "95 % interval", "p"]
     for name, bounds in record["confidence_intervals"].items():
         rows.append([label(name), shown(name, record[name]), span(name, *bounds)])
         if paper:
@@ -30,7 +34,6 @@ def score_table(record: Record, paper: Mapping[str, float] | None = None) -> str
         if compared and (change := compared.get(name)):
             rows[-1] += [shown(name, change["baseline"]), shown(name, change["value"], "+")]
             rows[-1] += [span(name, change["low"], change["high"], "+"), f"{change['p_value']:.3f}"]
-        rows[-1] += [""] * (len(rows[0]) - len(rows[-1]))
     notes = [f"{len(record['per_clip'])} clips; scores in percent. Tokenizer: {record['tokenizer']}."]
     notes += [f"Not computed: {names}: {reason}." for reason, names in by_reason(record["not_computed"]).items()]
     return markdown_table(rows) + "\n\n" + "\n".join(f"- {note}" for note in notes)

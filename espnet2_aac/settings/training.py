@@ -163,7 +163,7 @@ def _check_trainer(options: Conf, has_infonce: bool) -> None:
     require(not (options["use_amp"] and options["use_tf32"]), "use_amp and use_tf32 exclude each other")
     require(not options["use_wandb"] or find_spec("wandb"), "use_wandb needs 'pip install wandb'")
 
-    names = ["acc", "loss", "loss_ce", *["loss_infonce"] * has_infonce]
+    names = ["acc", "loss", "loss_ce"] + (["loss_infonce"] if has_infonce else [])
     statistics = [[phase, name] for phase in ("train", "valid") for name in names]
     criteria = [[*statistic, mode] for statistic in statistics for mode in ("min", "max")]
     expected = f"expected train or valid, then one of {', '.join(names)}"
