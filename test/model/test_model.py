@@ -10,6 +10,7 @@ from espnet2_aac.features.pretrained import architecture_of
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.model.losses import info_nce, multitask_loss
 from espnet2_aac.settings.training import LossConf, TrainConfig
+from espnet2_aac.store.tokenizer import CaptionTokenizer
 from test.support import tiny
 
 
@@ -46,6 +47,20 @@ def test_a_clip_outside_the_limits_is_refused(tokens, message):
     assert model.encode(*pad([torch.randn(4, 8), torch.randn(123, 8)])).lengths.tolist() == [1, 40]
     with pytest.raises(AacError, match=message):
         model.encode(*pad([torch.randn(tokens, 8)]))
+
+
+@torch.no_grad()
+def test_step_t_gets_position_row_t_plus_2_after_the_mean_is_taken():
+    model, batch = tiny.caption_model(), pad([torch.randn(19, 8)])
+    encoded, (steps, _) = model.encode(*batch), model.postencode(*batch)
+    torch.testing.assert_close(encoded.memory, steps + model.memory_positions(torch.arange(2, 8)))
+    torch.testing.assert_close(encoded.embedding, model.embedding_head(steps.mean(dim=1)))
+
+
+def test_a_target_has_no_bos_and_no_leading_space_and_ends_in_eos():
+    tokenizer = CaptionTokenizer.from_pretrained("facebook/bart-base")
+    assert tokenizer.encode(" A dog, barks!") == [102, 2335, 2003, 2258, 2]
+    assert (tokenizer.vocab_size, tokenizer.pad_id) == (50265, 1)
 
 
 def test_no_buffer_grows_with_the_clip_since_ddp_broadcasts_them():
