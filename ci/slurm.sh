@@ -10,7 +10,8 @@ stop() {
     local pid
     timeout 10 scancel --user="$(id -un)" &>/dev/null || true
     for daemon in slurmd slurmctld munged; do
-        [[ -f $dir/$daemon.pid ]] && pid=$(<"$dir/$daemon.pid") || continue
+        [[ -f $dir/$daemon.pid ]] || continue
+        pid=$(<"$dir/$daemon.pid")
         kill "$pid" 2>/dev/null || continue
         timeout 20 tail --pid="$pid" -s 0.1 -f /dev/null || kill -KILL "$pid"
     done
