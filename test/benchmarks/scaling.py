@@ -1,7 +1,5 @@
 """How time and memory grow with ten times the work: python -m test.benchmarks.scaling [stages] [llm] [caption]"""
 
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -13,18 +11,19 @@ from espnet2_aac.fileio.datadir import Clip, write_data_dir
 from test.support import shell, tiny
 from test.support.servers import ChatServer, serve
 
+# A process's peak memory starts at its parent's, and ours has imported torch. So a small one stands between.
+PEAK_OF_CHILD = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
 
 def cost(command, **env):
     """Seconds, and the peak megabytes of the largest process."""
     started = time.perf_counter()
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            [str(word) for word in command], env=shell.environment(**env), stdout=log, stderr=log
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        log.seek(0)
-        assert status == 0, log.read().decode()
-    return time.perf_counter() - started, usage.ru_maxrss / 1000
+    kibibytes = shell.run([sys.executable, "-c", PEAK_OF_CHILD, *map(str, command)], **env).stdout
+    return time.perf_counter() - started, int(kibibytes) * 1024 / 1e6
 
 
 def show(name, small, large):
