@@ -72,4 +72,4 @@ def label(name: str) -> str:
 
 def shown(name: str, value: float, sign: str = "") -> str:
     """In percent, as papers print it. A vocabulary is a count."""
-    return f"{value:{sign}.0f}" if name == "vocab.cands" else f"{100 * value:{sign}.1f}"
+    return f"{value:{sign}z.0f}" if name == "vocab.cands" else f"{100 * value:{sign}z.1f}"

@@ -128,7 +128,7 @@ class _Scorer:
             case _:
                 size = float(vocab(self._candidates, None, return_all_scores=False))
                 distinct = [len(set(candidate.split())) for candidate in self._candidates]
-                return Metric(size, distinct, vocabulary_statistic(self._candidates))
+                return Metric(size, distinct, vocabulary_statistic(self._candidates), shrinks=True)
 
     def _clips(self, name: str) -> np.ndarray:
         return np.array(self.get(name).per_clip)

@@ -16,6 +16,7 @@ class Metric:
     value: float
     per_clip: Sequence[float] | None
     statistic: Statistic
+    shrinks: bool = False  # on a resample, which misses a third of the clips
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,12 @@ def difference(system: Metric, baseline: Metric, clips: int) -> Difference:
 
 
 def _deviations(metric: Metric, clips: int) -> np.ndarray:
-    """Resampled scores around their own mean, since resampling shifts some, such as the vocabulary size."""
     scores = np.concatenate([metric.statistic(draws) for draws in _draws(clips)])
-    return scores - scores.mean()
+    return scores - (scores.mean() if metric.shrinks else metric.statistic(np.ones((1, clips))))
 
 
 def _draws(clips: int) -> Iterator[np.ndarray]:
     rng = np.random.default_rng(0)
     for _ in range(RESAMPLES // 100):
-        yield np.stack([np.bincount(rng.integers(clips, size=clips), minlength=clips) for _ in range(100)]).astype(
-            float
-        )
+        counts = [np.bincount(rng.integers(clips, size=clips), minlength=clips) for _ in range(100)]
+        yield np.array(counts, dtype=float)

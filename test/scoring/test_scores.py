@@ -192,6 +192,17 @@ def test_intervals_are_those_of_a_mean_and_pairing_finds_a_small_steady_gain():
     assert difference(mean_metric(scores + 0.01), mean_metric(rng.permutation(scores)), 1000).p_value > 0.5
 
 
+@pytest.mark.parametrize("clips", range(3, 9))
+def test_an_interval_holds_its_score_and_no_impossible_one(no_java, clips):
+    candidates = [REFERENCES[0][0], *(f"word{i} other{i}" for i in range(1, clips))]
+    wanted = ["bleu_4", "rouge_l", "cider_d", "vocab.cands"]
+    record = evaluate(NAMES[:clips], candidates, REFERENCES[:clips], wanted).to_record()
+    for name, (low, high) in record["confidence_intervals"].items():
+        assert -1e-6 <= low <= record[name] <= high, name
+    assert interval(mean_metric([0] + [1] * clips), clips + 1)[1] == pytest.approx(1)
+    assert catalog.shown("spice", -1e-9) == "0.0"
+
+
 @pytest.mark.parametrize("order", [1, 4])
 def test_resampled_bleu_is_the_bleu_of_the_resample(order):
     references = [
