@@ -71,10 +71,10 @@ def fetch(source: str, files: Sequence[str] | None = None, repo_type: str = "mod
     except Exception as error:  # the hub's own errors and those of its HTTP client share no base class
         if isinstance(error, OSError) and error.errno:
             raise
+        cause = first_line(error)[:80].strip(" .").removesuffix(": None")
         raise AacError(
-            f"{source}: neither a local path nor to be had from the Hugging Face hub "
-            f"({first_line(error)[:80].strip(' .')}). Check the name, or run 'hf download {source} --repo-type "
-            f"{repo_type} --local-dir DIR' where that works, and name the folder"
+            f"{source}: neither a local path nor to be had from the Hugging Face hub ({cause}). Check the name, or "
+            f"run 'hf download {source} --repo-type {repo_type} --local-dir DIR' where that works, and name the folder"
         ) from error
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 import yaml
 
 from espnet2_aac.config import Conf, flatten
-from espnet2_aac.errors import AacError
+from espnet2_aac.errors import AacError, closest
 from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.fileio import formats
 from espnet2_aac.fileio.atomic import write_text
@@ -140,11 +140,22 @@ class Training:
             return
         changes = []
         for key in recorded | settings:
-            was, now = recorded.get(key), settings.get(key)
-            if was != now and not (key == "max_epoch" and settings[key] >= self._finished_epochs()):
-                changes.append(f"{key} has changed" if key.startswith(_INPUT) else f"{key} was {was} and is now {now}")
+            resumes = key == "max_epoch" and settings[key] >= self._finished_epochs()
+            if recorded.get(key) != settings.get(key) and not resumes:
+                changes.append(_change(key, recorded, settings))
         if changes:
             raise AacError(
                 f"{self.folder}: was trained with other settings: {'; '.join(changes)}. Give a new --tag to train "
                 "beside it, or delete that folder. Only more epochs resume a run"
             )
+
+
+def _change(key: str, recorded: Conf, settings: Conf) -> str:
+    if key.startswith(_INPUT):
+        return f"{key} has changed"
+    if key in recorded:
+        return f"{key} was {recorded[key]} and is now {settings.get(key, 'not set')}"
+    # It may be a slip of the pen: a component's own keys are checked only later, when it is built.
+    group, _, name = key.rpartition(".")
+    siblings = [other.rpartition(".")[2] for other in recorded if other.rpartition(".")[0] == group]
+    return f"{key} is a new key{closest(name, siblings)}"

@@ -21,8 +21,13 @@ logger = logging.getLogger(__name__)
 
 MAX_SYSTEMS = 4
 
-# Templates spell these differently from year to year, so keys are compared without case or punctuation.
-_METRIC_KEYS = {re.sub(r"\W|_", "", name): name for name in LABELS} | {
+
+def _plain(key: str) -> str:
+    """Templates spell their keys differently from year to year, so case and punctuation do not count."""
+    return re.sub(r"\W|_", "", key.lower())
+
+
+_METRIC_KEYS = {_plain(name): name for name in LABELS} | {
     "cider": "cider_d",
     "rouge": "rouge_l",
     "vocabulary": "vocab.cands",
@@ -65,11 +70,11 @@ def write_submission(
             archive.writestr(name, data)
 
 
-def _fill(node: Any, keys: tuple[str, ...], label: str, system: System, filled: list[str]) -> Any:
+def _fill(node: Any, path: tuple[str, ...], label: str, system: System, filled: list[str]) -> Any:
     """A copy of the template with what we know. A score that was not computed replaces its example with null."""
     if isinstance(node, dict):
-        plain = {key: re.sub(r"\W|_", "", str(key).lower()) for key in node}
-        return {key: _fill(value, (*keys, plain[key]), label, system, filled) for key, value in node.items()}
+        return {key: _fill(value, (*path, str(key)), label, system, filled) for key, value in node.items()}
+    keys = tuple(map(_plain, path))
     known = {
         "learnableparameters": system.learnable_parameters,
         "trainableparameters": system.learnable_parameters,
@@ -86,5 +91,5 @@ def _fill(node: Any, keys: tuple[str, ...], label: str, system: System, filled: 
         node = score and round(score, None if name == "vocab.cands" else 4)
     else:
         return node
-    filled.append(keys[-1])
+    filled.append(path[-1])
     return node

@@ -58,8 +58,13 @@ def test_dumps_of_two_encoders_lie_side_by_side(work):
 
 def test_changed_training_settings_stop_the_run_and_keep_the_model(work):
     before = (work.exp / "pretrain/checkpoint.pth").read_bytes()
-    for change in "--optim_conf lr=0.5", "--max_epoch 1", "--optim_conf eps=1e-3":
-        with pytest.raises(AacError, match=r"was .* and is now .*Give a new --tag"):
+    for change, said in (
+        ("--optim_conf lr=0.5", "optim_conf.lr was .* and is now 0.5"),
+        ("--max_epoch 1", "max_epoch was .* and is now 1"),
+        ("--optim_conf eps=1e-3", "optim_conf.eps is a new key"),
+        ("--optim_conf lrr=0.5", r"optim_conf.lrr is a new key \(closest: 'lr'\)"),
+    ):
+        with pytest.raises(AacError, match=rf"{said}\. Give a new --tag"):
             work.run(aac_args=change)
     assert (work.exp / "pretrain/checkpoint.pth").read_bytes() == before
     assert work.run() == []
