@@ -4,7 +4,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
@@ -98,7 +98,16 @@ def _download(source: str, files: Sequence[str] | None, repo_type: str) -> Path:
     has_both = not files and any(re.fullmatch(r"[^/]+\.safetensors", name) for name in names)
     snapshot = partial(_snapshot, source, files, repo_type, _PICKLED_WEIGHTS if has_both else [])
     announce(source, sum(file.file_size or 0 for file in snapshot(dry_run=True) if file.will_download))
-    return Path(snapshot(tqdm_class=tqdm if sys.stderr.isatty() else None))
+    with ExitStack() as bars:
+
+        class Bar(tqdm):
+            """The hub's client leaves its own bars open, and our next message would land in their line."""
+
+            def __init__(self, **options: Any) -> None:
+                super().__init__(**options | {"leave": False, "disable": not sys.stderr.isatty()})
+                bars.callback(self.close)
+
+        return Path(snapshot(tqdm_class=Bar))
 
 
 def _snapshot(source: str, files: Sequence[str] | None, repo_type: str, ignore: list[str], **options: Any) -> Any:
