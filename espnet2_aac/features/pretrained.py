@@ -37,13 +37,13 @@ class Pretrained:
     config: TrainConfig
 
     @cached_property
-    def encoder_dir(self) -> Path:
+    def _encoder_dir(self) -> Path:
         name, conf = self.config.encoder, self.config.encoder_conf
         return self.root / f"encoder-{digest(name, signature(conf), ENCODERS.source_digest(name))}"
 
     @property
     def has_encoder(self) -> bool:
-        return (self.encoder_dir / _RECORD).exists()
+        return (self._encoder_dir / _RECORD).exists()
 
     @cached_property
     def encoder(self) -> EncoderCard:
@@ -54,10 +54,15 @@ class Pretrained:
 
             name, conf = self.config.encoder, self.config.encoder_conf
             encoder = build_encoder(name, conf)
-            write_bytes(self.encoder_dir / ENCODER_FILE, state_to_bytes(encoder.state_dict()))
-            formats.save("component", self.encoder_dir / _RECORD, asdict(describe_encoder(name, conf, encoder)))
-        path = self.encoder_dir / _RECORD
+            write_bytes(self._encoder_dir / ENCODER_FILE, state_to_bytes(encoder.state_dict()))
+            formats.save("component", self._encoder_dir / _RECORD, asdict(describe_encoder(name, conf, encoder)))
+        path = self._encoder_dir / _RECORD
         return build(EncoderCard, formats.load("component", path), str(path))
+
+    @property
+    def encoder_file(self) -> Path:
+        _ = self.encoder  # writes it
+        return self._encoder_dir / ENCODER_FILE
 
     @cached_property
     def encoder_id(self) -> str:
@@ -67,8 +72,8 @@ class Pretrained:
         from espnet2_aac.fileio.weights import state_from_bytes
         from espnet2_aac.store.encoder import restore_encoder
 
-        card, path = self.encoder, self.encoder_dir / ENCODER_FILE
-        return restore_encoder(card, state_from_bytes(path.read_bytes(), path), path).to(device)
+        path = self.encoder_file
+        return restore_encoder(self.encoder, state_from_bytes(path.read_bytes(), path), path).to(device)
 
     @cached_property
     def embedder_id(self) -> str | None:
@@ -103,26 +108,31 @@ class Pretrained:
         return self.root / f"embedder-{self.embedder_id}" / _RECORD
 
     @cached_property
-    def tokenizer_dir(self) -> Path:
+    def _tokenizer_dir(self) -> Path:
         return self.root / f"tokenizer-{digest(signature(self.config.tokenizer))}"
 
     @cached_property
     def vocabulary(self) -> Record:
         """`vocab_size`, `eos_id` and `pad_id`."""
-        if not (self.tokenizer_dir / _RECORD).exists():
+        if not (self._tokenizer_dir / _RECORD).exists():
             from espnet2_aac.store.tokenizer import CaptionTokenizer
 
             tokenizer = CaptionTokenizer.from_pretrained(self.config.tokenizer)
-            write_text(self.tokenizer_dir / TOKENIZER_FILE, tokenizer.definition)
+            write_text(self._tokenizer_dir / TOKENIZER_FILE, tokenizer.definition)
             record = {name: getattr(tokenizer, name) for name in ("vocab_size", "eos_id", "pad_id")}
-            formats.save("component", self.tokenizer_dir / _RECORD, record)
-        return formats.load("component", self.tokenizer_dir / _RECORD)
+            formats.save("component", self._tokenizer_dir / _RECORD, record)
+        return formats.load("component", self._tokenizer_dir / _RECORD)
+
+    @property
+    def tokenizer_file(self) -> Path:
+        _ = self.vocabulary  # writes it
+        return self._tokenizer_dir / TOKENIZER_FILE
 
     def load_tokenizer(self) -> "CaptionTokenizer":
         from espnet2_aac.store.tokenizer import CaptionTokenizer
 
         eos_id, pad_id = self.vocabulary["eos_id"], self.vocabulary["pad_id"]
-        return CaptionTokenizer((self.tokenizer_dir / TOKENIZER_FILE).read_text("utf-8"), eos_id, pad_id)
+        return CaptionTokenizer(self.tokenizer_file.read_text("utf-8"), eos_id, pad_id)
 
     @cached_property
     def architecture(self) -> Architecture:

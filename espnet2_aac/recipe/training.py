@@ -17,7 +17,6 @@ from espnet2_aac.model import POSTENCODERS
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import Mixups
 from espnet2_aac.settings.training import RESUMABLE_OPTIONS, TrainConfig
-from espnet2_aac.store.card import TOKENIZER_FILE
 from espnet2_aac.store.locate import model_digest
 from espnet2_aac.train.examples import collect_examples
 from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, best_checkpoint, read_summary
@@ -105,7 +104,7 @@ class Training:
             "the encoder": workspace.pretrained.encoder_id,
             "the embedder": workspace.pretrained.embedder_id,
             "the postencoder": POSTENCODERS.source_digest(self.config.postencoder),
-            "the tokenizer": file_digest(workspace.pretrained.tokenizer_dir / TOKENIZER_FILE),
+            "the tokenizer": file_digest(workspace.pretrained.tokenizer_file),
             "the data": digest([(example.id, example.digest, example.captions) for example in examples]),
         }
         if self.stage == "pretrain":

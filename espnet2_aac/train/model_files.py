@@ -23,6 +23,6 @@ def write_model_files(
     for departure in departures:
         logger.info("Departure from the paper: %s", departure)
     weights = best_checkpoint(workspace.config.trainer["best_model_criterion"][0])
-    copy_file(pretrained.encoder_dir / ENCODER_FILE, folder / ENCODER_FILE)
-    copy_file(pretrained.tokenizer_dir / TOKENIZER_FILE, folder / TOKENIZER_FILE)
+    copy_file(pretrained.encoder_file, folder / ENCODER_FILE)
+    copy_file(pretrained.tokenizer_file, folder / TOKENIZER_FILE)
     ModelCard(pretrained.architecture, pretrained.encoder, pretrained.embedder, weights, departures).save(folder)

@@ -70,6 +70,13 @@ def test_changed_training_settings_stop_the_run_and_keep_the_model(work):
     assert work.run() == []
 
 
+@pytest.mark.parametrize("part", ["encoder", "embedder", "tokenizer"])
+def test_training_rebuilds_the_record_of_a_pretrained_part_that_is_gone(work, part):
+    [record] = work.root.glob(f"downloads/models/{part}-*")
+    shutil.rmtree(record)
+    assert work.run("pretrain", "pretrain", tag="again") == ["pretrain"]
+
+
 def test_a_higher_max_epoch_resumes_and_an_outdated_fine_tuning_is_kept(work):
     history = read_summary(work.exp / "pretrain").history
     assert work.run(aac_args="--max_epoch 8") == AFTER_TRAINING
