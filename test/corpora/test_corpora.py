@@ -1,13 +1,15 @@
 import csv
 import hashlib
+import io
 import shutil
+import zipfile
 
 import py7zr
 import pytest
 
 from espnet2_aac.corpora.audiocaps import prepare_audiocaps
 from espnet2_aac.corpora.clotho import REMOTES, download_clotho, prepare_clotho, survey_clotho
-from espnet2_aac.corpora.esc10 import prepare_esc10
+from espnet2_aac.corpora.esc10 import download_esc10, prepare_esc10, survey_esc10
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.audio import duration
 from espnet2_aac.fileio.datadir import read_data_dir, read_entries, read_mapping, read_notes
@@ -126,6 +128,17 @@ def test_a_table_and_a_folder_become_a_data_directory(tmp_path, cli):
     cli("prepare", "table", tmp_path / "t.csv", tmp_path / "my audio", tmp_path / "data")
     clips = {clip.name: clip.captions for clip in read_data_dir(tmp_path / "data")}
     assert clips == {"dog.wav": ("A dog", "It barks"), "sub/rain $(x).mp3": ("Rain",)}
+
+
+def test_esc10_is_fetched_once_and_found_inside_the_archives_top_folder(tmp_path):
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        for number in range(400):
+            archive.writestr(f"ESC-10-553c8f1743/{number % 10 + 1:03d} - Sound/{number % 5 + 1}-{number}-A.ogg", "")
+    with serve(Files({"esc.zip": data.getvalue()})) as address:
+        download_esc10(tmp_path / "esc10", remote := Remote(f"{address}/esc.zip", None))
+    download_esc10(tmp_path / "esc10", remote)
+    assert survey_esc10(tmp_path / "esc10", downloading=False).problems == []
+    assert [path.name for path in tmp_path.iterdir()] == ["esc10"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The routes for a machine without conda and Maven, against a server on loopback."""
+"""What the metrics download where there is neither conda nor Maven, against a server on loopback."""
 
 import hashlib
 import io
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from espnet2_aac import fluency
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.download import Remote
 from espnet2_aac.scoring import install, java
@@ -63,3 +64,16 @@ def test_corenlp_comes_from_its_publisher_without_maven(home):
             install.install_corenlp(home, Remote(f"{address}/zip", "sha1:0"))
         install.install_corenlp(home, Remote(f"{address}/zip", f"sha1:{hashlib.sha1(archive.getvalue()).hexdigest()}"))
     assert [(home / jar).read_text() for jar in java.CORENLP_JARS] == list(java.CORENLP_JARS)
+
+
+def test_the_fluency_detector_is_kept_only_with_its_checksum(tmp_path, monkeypatch):
+    name = "echecker_clotho_audiocaps_base"
+    monkeypatch.setenv("FENSE_DATA", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: False)
+    with serve(Files({f"{name}.ckpt": b"weights"})) as address:
+        monkeypatch.setattr(fluency, "_RELEASES", address)
+        with pytest.raises(AacError, match=rf"wrong sha256.*Save that file as .*{name}\.ckpt"):
+            fluency.fetch_detector()
+        assert not fluency.detector_path().exists()
+        monkeypatch.setitem(fluency._SHA256, name, hashlib.sha256(b"weights").hexdigest())
+        assert fluency.fetch_detector().read_bytes() == b"weights"

@@ -1,3 +1,3 @@
-# The paper's decoding, without the download of FENSE's detector.
+# The paper's decoding, without the fluency filter.
 fluency: false
 tune_rerank: true
