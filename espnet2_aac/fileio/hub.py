@@ -104,7 +104,8 @@ def _download(source: str, files: Sequence[str] | None, repo_type: str) -> Path:
             """The hub's client leaves its own bars open, and our next message would land in their line."""
 
             def __init__(self, **options: Any) -> None:
-                super().__init__(**options | {"leave": False, "disable": not sys.stderr.isatty()})
+                options.update(leave=False, disable=not sys.stderr.isatty())
+                super().__init__(**options)
                 bars.callback(self.close)
 
         return Path(snapshot(tqdm_class=Bar))
