@@ -139,8 +139,9 @@ class Training:
             return
         changes = []
         for key in recorded | settings:
-            resumes = key == "max_epoch" and settings[key] >= self._finished_epochs()
-            if recorded.get(key) != settings.get(key) and not resumes:
+            if recorded.get(key) == settings.get(key):
+                continue
+            if key != "max_epoch" or settings[key] < self._finished_epochs():
                 changes.append(_change(key, recorded, settings))
         if changes:
             raise AacError(
