@@ -11,7 +11,7 @@ from espnet2_aac.text import normalize_caption
 
 
 def sound_metrics(data_dir: Path, ids: Sequence[str], captions: Sequence[str]) -> dict[str, Metric]:
-    """Micro F1, overall and by kind of scene, and the share of clips with exactly the right sounds.
+    """Micro F1, overall and by kind of scene, and the share of captions that name each sound once, and no other.
 
     Empty unless the directory has a file `sounds`, with lines of `<id> <kind> <noun>...`.
     """
@@ -20,7 +20,8 @@ def sound_metrics(data_dir: Path, ids: Sequence[str], captions: Sequence[str]) -
     scenes = {key: value.split() for key, value in read_mapping(data_dir / "sounds").items()}
     nouns = {noun for _, *present in scenes.values() for noun in present}
     present = [set(scenes[key][1:]) for key in ids]
-    named = [nouns.intersection(normalize_caption(caption).split()) for caption in captions]
+    mentions = [[word for word in normalize_caption(caption).split() if word in nouns] for caption in captions]
+    named = [set(words) for words in mentions]
     hits = np.array([2 * len(a & b) for a, b in zip(present, named, strict=True)])
     sizes = np.array([len(a) + len(b) for a, b in zip(present, named, strict=True)])
     kinds = np.array([scenes[key][0] for key in ids])
@@ -32,5 +33,5 @@ def sound_metrics(data_dir: Path, ids: Sequence[str], captions: Sequence[str]) -
     return {
         "sound_f1": f1(np.ones(len(ids)), (hits / sizes).tolist()),
         **{f"sound_f1.{kind}": f1(kinds == kind) for kind in dict.fromkeys(kinds.tolist())},
-        "sounds_right": mean_metric(hits == sizes),
+        "sounds_right": mean_metric([sorted(a) == sorted(b) for a, b in zip(present, mentions, strict=True)]),
     }

@@ -227,6 +227,13 @@ def test_tuning_finds_the_score_that_tells_right_from_wrong():
 
 def test_f1_counts_the_sounds_that_a_caption_names(tmp_path):
     (tmp_path / "sounds").write_text("a single dog\nb at_once dog rain\nc at_once fire rain\n")
-    metrics = sound_metrics(tmp_path, "abc", ["A dog, a dog.", "a dog and a fire", "a firefly in the rain"])
+    metrics = sound_metrics(tmp_path, "abc", ["A dog.", "a dog and a fire", "a firefly in the rain"])
     expected = {"sound_f1": 6 / 9, "sound_f1.single": 1, "sound_f1.at_once": 4 / 7, "sounds_right": 1 / 3}
     assert {name: metric.value for name, metric in metrics.items()} == pytest.approx(expected)
+
+
+def test_a_caption_that_names_a_sound_twice_is_not_right_but_keeps_its_f1(tmp_path):
+    (tmp_path / "sounds").write_text("a single siren\nb at_once hum siren\nc at_once hum siren\n")
+    captions = ["a siren wails as a siren rises", "a siren, a hum and a Hum", "a siren while a hum drones"]
+    metrics = sound_metrics(tmp_path, "abc", captions)
+    assert metrics["sounds_right"].per_clip == [0, 0, 1] and metrics["sound_f1"].value == 1
