@@ -10,7 +10,6 @@ from typing import Self
 import numpy as np
 import torch
 
-from espnet2_aac.config import build
 from espnet2_aac.decode.hypothesis import Hypothesis
 from espnet2_aac.decode.rerank import add_scores, rerank
 from espnet2_aac.decode.search import search
@@ -22,6 +21,7 @@ from espnet2_aac.settings.model import RELEASED_MODEL
 from espnet2_aac.store.load import load_model
 from espnet2_aac.store.scorers import load_detector, load_embedder
 from espnet2_aac.store.trained import TrainedModel
+from espnet2_aac.validation import build
 
 logger = logging.getLogger(__name__)
 

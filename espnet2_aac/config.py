@@ -1,22 +1,20 @@
-"""Reading settings strictly: YAML files, `--key value` overrides, and their check against a signature."""
+"""Configs as mappings: YAML files and `--key value` overrides, laid over each other."""
 
-import dataclasses
-import inspect
 import re
 import shlex
-import types
-import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import yaml
 
-from espnet2_aac.errors import AacError, closest
+from espnet2_aac.errors import AacError
 
 type Conf = dict[str, Any]
 
 _MAX_YAML_BYTES = 1 << 20
+_MAX_VALUES = 100_000  # with aliases written out
+_MAX_DEPTH = 30
 
 
 class _Loader(yaml.SafeLoader):
@@ -39,12 +37,30 @@ _Loader.add_implicit_resolver(
 
 def _parse_yaml(text: str | bytes, where: object) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise AacError(f"{where}{line}: not valid YAML: {error.problem}") from error
     except yaml.YAMLError as error:
         raise AacError(f"{where}: not YAML text; save it as UTF-8") from error
+    except ValueError as error:  # such as 2024-13-45, which YAML takes for a date
+        raise AacError(f"{where}: a value cannot be read ({error}); put it in quotes if it is text") from error
+    except RecursionError:
+        raise AacError(f"{where}: nested more than {_MAX_DEPTH} levels deep") from None
+    _check_size(content, where)
+    return content
+
+
+def _check_size(content: Any, where: object) -> None:
+    """A few lines of aliases can stand for billions of values, or for themselves."""
+    level, count = [content], 0
+    for _ in range(_MAX_DEPTH):
+        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if (count := count + sum(map(len, groups))) > _MAX_VALUES:
+            raise AacError(f"{where}: over the limit of {_MAX_VALUES:,} values")
+        level = [item for group in groups for item in group]
+    if level:
+        raise AacError(f"{where}: nested more than {_MAX_DEPTH} levels deep")
 
 
 def read_yaml(path: Path) -> Conf:
@@ -122,73 +138,6 @@ def _parse_nested(word: str, where: str) -> Conf:
     if not isinstance(value, dict):
         raise AacError(f"{where} takes key=value, not {word!r}")
     return value
-
-
-def check_arguments(target: Callable[..., Any], conf: object, where: str, given: int = 0) -> Conf:
-    """`conf` as keyword arguments for `target`, refusing unknown keys and values of the wrong type.
-
-    `given` counts the leading parameters that the caller fills in itself.
-    """
-    if not isinstance(conf, Mapping | None):
-        raise AacError(f"{where}: expected 'key: value' settings, not {conf!r}")
-    parameters = list(inspect.signature(target).parameters.values())[given:]
-    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    arguments = {}
-    for key, value in (conf or {}).items():
-        if key in named:
-            arguments[key] = check_value(named[key].annotation, value, f"{where}: {key}")
-        elif takes_any:
-            arguments[key] = value
-        else:
-            raise AacError(f"{where}: unknown key {key!r}{closest(str(key), named)}")
-    for name, parameter in named.items():
-        if parameter.default is parameter.empty and name not in arguments:
-            raise AacError(f"{where}: {name!r} is required")
-    return arguments
-
-
-def build[T](kind: Callable[..., T], conf: object, where: str) -> T:
-    """A settings dataclass from a mapping. Its own `ValueError` is given the place."""
-    try:
-        return kind(**check_arguments(kind, conf, where))
-    except ValueError as error:
-        raise AacError(f"{where}: {error}") from error
-
-
-def check_value(kind: Any, value: Any, where: str) -> Any:
-    """`value` as the annotated type. Annotations that YAML cannot express are not checked."""
-    origin, options = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        others = [option for option in options if option is not types.NoneType]
-        if len(others) < len(options) and (value is None or str(value).lower() in ("none", "null")):
-            return None
-        return check_value(others[0], value, where) if len(others) == 1 else value
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return value if isinstance(value, kind) else build(kind, value, where)
-    if origin is Literal and value not in options:
-        raise AacError(f"{where} must be one of {', '.join(options)}, not {value!r}")
-    if origin is tuple and isinstance(value, list | tuple):
-        return tuple(value)
-    if origin is dict:
-        return check_value(dict, {} if value is None else value, where)
-    if kind is float and type(value) is int:
-        return float(value)
-    words = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}
-    if kind in words and type(value) is not kind:
-        raise AacError(f"{where} must be {words[kind]}, not {value!r}")
-    return value
-
-
-def require(condition: object, message: str) -> None:
-    """For a dataclass's own checks; `build` adds the file's name."""
-    if not condition:
-        raise ValueError(message)
-
-
-def require_positive(settings: object, *names: str) -> None:
-    for name in names:
-        require(getattr(settings, name) > 0, f"{name} must be above 0")
 
 
 def flatten(conf: Conf, prefix: str = "") -> Conf:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from espnet2_aac.config import Conf, check_arguments
+from espnet2_aac.config import Conf
 from espnet2_aac.errors import AacError, first_line
+from espnet2_aac.validation import check_arguments
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def load(tmp_path, text):
 
 def test_a_config_as_people_type_it(tmp_path):
     config = load(tmp_path, "\ufeff# mine\r\noptim_conf:\r\n  lr: 1e-3\r\n\r\nembedder: None\r\nencoder_conf:\r\n")
-    assert config.trainer["optim_conf"] == {"lr": 0.001, "weight_decay": 0.001}
+    assert config.trainer.optim_conf == {"lr": 0.001, "weight_decay": 0.001}
     assert (config.embedder, config.encoder_conf) == (None, {})
 
 
@@ -39,6 +39,17 @@ def test_a_config_as_people_type_it(tmp_path):
         ("{use_amp: true, use_tf32: true}", "exclude each other"),
         ("freeze_encoder: false", "needs --feats_type raw"),
         ("encoder: !!python/name:os.system", "not valid YAML"),
+        ("seed: 2024-13-45", "month must be in"),
+        ("seed: 2024-12-24", "seed must be a whole number"),
+        ("seed: 99999999999", "seed must be below"),
+        ("max_epoch: true", "max_epoch must be a whole number"),
+        ("loss_conf: {label_smoothing: .nan}", "loss_conf: label_smoothing must be"),
+        ("loss_conf: 3", "loss_conf must be 'key: value' settings"),
+        ("feats_bits: 12", "feats_bits must be one of 8, 16, 32, not 12"),
+        pytest.param("a: " + "[" * 5000 + "]" * 5000, "levels deep", id="very deep"),
+        pytest.param("a: " + "[" * 50 + "]" * 50, "levels deep", id="deep"),
+        ("encoder_conf: &a {b: *a}", "levels deep"),
+        ("k0: &k0 [1]\n" + "".join(f"k{i + 1}: &k{i + 1} [{f'*k{i},' * 9}]\n" for i in range(9)), "100,000 values"),
         ("base: c.yaml", "leads back to itself"),
     ],
 )

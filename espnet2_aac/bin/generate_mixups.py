@@ -5,9 +5,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.config import build
 from espnet2_aac.settings.inference import FLUENCY_DETECTOR
 from espnet2_aac.settings.mixups import LlmSettings
+from espnet2_aac.validation import build
 
 _LLM_OPTIONS = {
     "prompt": (str, "the captions follow it, or replace {caption1} and {caption2} (default: the paper's)"),

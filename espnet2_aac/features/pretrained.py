@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from espnet2_aac.config import build
 from espnet2_aac.embedders import EMBEDDERS, Embedder
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
@@ -22,6 +21,7 @@ from espnet2_aac.fileio.formats import Record
 from espnet2_aac.settings.model import Architecture
 from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.card import ENCODER_FILE, TOKENIZER_FILE, EmbedderCard, EncoderCard
+from espnet2_aac.validation import build
 
 if TYPE_CHECKING:
     from espnet2_aac.encoders.base import AudioEncoder
@@ -147,7 +147,4 @@ class Pretrained:
 def architecture_of(config: TrainConfig, **sizes: Any) -> Architecture:
     """`sizes` are those that the pretrained parts decide."""
     names = ("model_conf", "postencoder", "postencoder_conf", "decoder_conf")
-    try:
-        return Architecture(**{name: getattr(config, name) for name in names}, **sizes)
-    except ValueError as error:
-        raise AacError(f"model_conf and decoder_conf: {error}") from error
+    return build(Architecture, {name: getattr(config, name) for name in names} | sizes, "model_conf and decoder_conf")

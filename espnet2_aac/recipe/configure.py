@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from espnet2_aac.config import Conf, build, flatten, merge, parse_overrides, read_config
+from espnet2_aac.config import Conf, flatten, merge, parse_overrides, read_config
 from espnet2_aac.errors import AacError
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.scoring.catalog import resolve_names
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.settings.mixups import LlmSettings
 from espnet2_aac.settings.training import TrainConfig, read_train_conf
+from espnet2_aac.validation import build
 
 _DESCRIBE_THE_MODEL = ("encoder", "postencoder", "model_conf", "decoder_conf", "tokenizer", "embedder", "feats_")
 _AS_GIVEN = (

@@ -1,21 +1,21 @@
 """All settings of one `run.sh` call, resolved once and stored for its steps to read."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
-from espnet2_aac.config import build, require
 from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.fileio import formats
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.settings.mixups import LlmSettings
 from espnet2_aac.settings.training import TrainConfig
+from espnet2_aac.validation import build, require, settings
 
 PLAN_FILE = "experiment.json"
 
 
-@dataclass(frozen=True)
+@settings
 class Experiment:
     """`aac.sh` explains each option."""
 

@@ -128,7 +128,7 @@ class Preflight:
 def _conflicts(experiment: Experiment) -> Iterator[str]:
     """Settings that are each right, but not together."""
     model, inference = experiment.pretrain, experiment.inference
-    if not experiment.ngpu and (model.trainer["use_amp"] or experiment.finetune.trainer["use_amp"]):
+    if not experiment.ngpu and (model.trainer.use_amp or experiment.finetune.trainer.use_amp):
         yield "Training config: use_amp needs a GPU, but --ngpu is 0"
     if inference.uses_embedder and model.embedder is None:
         yield f"Decoding config: {NO_EMBEDDING_HEAD}"

@@ -16,7 +16,8 @@ from espnet2_aac.fileio.fingerprint import digest, file_digest
 from espnet2_aac.model import POSTENCODERS
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import Mixups
-from espnet2_aac.settings.training import RESUMABLE_OPTIONS, TrainConfig
+from espnet2_aac.settings.trainer import RESUMABLE_KEYS
+from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.locate import model_digest
 from espnet2_aac.train.examples import collect_examples
 from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, best_checkpoint, read_summary
@@ -66,7 +67,7 @@ class Training:
         settings = self._config_settings() | self._input_settings()
         self._set_aside_if_outdated(settings)
         self._refuse_changes(settings, self._recorded_settings())
-        summary, best = read_summary(self.folder), best_checkpoint(self.config.trainer["best_model_criterion"][0])
+        summary, best = read_summary(self.folder), best_checkpoint(self.config.trainer.best_model_criterion[0])
         if summary and summary.max_epoch == settings["max_epoch"] and (self.folder / best).exists():
             return 0
         if summary and not (self.folder / CHECKPOINT_FILE).exists():
@@ -91,7 +92,7 @@ class Training:
         }
 
     def _config_settings(self) -> Conf:
-        ignored = {*RESUMABLE_OPTIONS, *_BY_CONTENT} - {"max_epoch"}
+        ignored = {*RESUMABLE_KEYS, *_BY_CONTENT} - {"max_epoch"}
         conf = {key: value for key, value in self.config.to_conf().items() if key not in ignored}
         return flatten(conf) | {"sets": [*self.sets, self.experiment.valid_set]}
 

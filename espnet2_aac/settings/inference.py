@@ -1,50 +1,48 @@
 """A decoding config."""
 
-from dataclasses import asdict, dataclass
-from typing import Literal
+from dataclasses import asdict
+from typing import Annotated, Literal
 
-from espnet2_aac.config import require, require_positive
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from espnet2_aac.validation import require, settings
 
 FLUENCY_DETECTOR = "echecker_clotho_audiocaps_base"
 
 
-@dataclass(frozen=True)
+@settings
 class SampleConf:
     """Lengths count the start token."""
 
-    candidates: int = 50
-    temperature: float = 0.5
-    top_k: int = 50
-    top_p: float = 0.95
+    candidates: PositiveInt = 50
+    temperature: PositiveFloat = 0.5
+    top_k: PositiveInt = 50
+    top_p: Annotated[float, Field(gt=0, le=1)] = 0.95
     min_length: int = 5
     max_length: int = 30
-    no_repeat_ngram: int = 3  # 0 bans nothing
+    no_repeat_ngram: NonNegativeInt = 3  # 0 bans nothing
 
     def __post_init__(self) -> None:
-        require_positive(self, "candidates", "temperature", "top_k")
-        require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1")
         _check_lengths(self)
 
 
-@dataclass(frozen=True)
+@settings
 class BeamConf:
-    beams: int = 4
+    beams: PositiveInt = 4
     length_penalty: float = 1.0
     min_length: int = 5
     max_length: int = 100
-    no_repeat_ngram: int = 3
+    no_repeat_ngram: NonNegativeInt = 3
 
     def __post_init__(self) -> None:
-        require_positive(self, "beams")
         _check_lengths(self)
 
 
 def _check_lengths(conf: SampleConf | BeamConf) -> None:
     require(conf.max_length > max(conf.min_length, 2), "max_length must be above min_length and above 2")
-    require(conf.no_repeat_ngram >= 0, "no_repeat_ngram may not be below 0")
 
 
-@dataclass(frozen=True)
+@settings
 class RerankWeights:
     decoder: float = 0.3
     encoder: float = 0.7
@@ -55,7 +53,7 @@ class RerankWeights:
         require(min(weights) >= 0 and max(weights) > 0, "no weight may be below 0, and one must be above")
 
 
-@dataclass(frozen=True)
+@settings
 class InferenceConfig:
     """A decoding YAML file. Beam search is neither reranked nor filtered."""
 
@@ -67,12 +65,8 @@ class InferenceConfig:
     embedder: str | None = None  # instead of the one that the model names
     fluency: bool = True
     fluency_detector: str = FLUENCY_DETECTOR
-    seed: int = 0
-    batch_size: int = 4  # clips decoded together
-
-    def __post_init__(self) -> None:
-        require_positive(self, "batch_size")
-        require(self.seed >= 0, "seed may not be below 0")
+    seed: NonNegativeInt = 0
+    batch_size: PositiveInt = 4  # clips decoded together
 
     @property
     def search_conf(self) -> SampleConf | BeamConf:

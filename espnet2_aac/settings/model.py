@@ -1,24 +1,23 @@
 """The sizes of the model."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import field
+from typing import Annotated, Any
 
-from espnet2_aac.config import require, require_positive
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from espnet2_aac.validation import require, settings
 
 RELEASED_MODEL = "slseanwu/beats-conformer-bart-audio-captioner"
 RELEASE_FILES = ("config.json", "pytorch_model.bin")
 
 
-@dataclass(frozen=True)
+@settings
 class ModelConf:
-    width: int = 768
-    downsample_stride: int = 3
-    downsample_kernel: int | None = None  # the stride plus one
-    max_steps: int = 512  # memory positions; 30.9 s of BEATs features
-    embedding_hidden_size: int = 3072
-
-    def __post_init__(self) -> None:
-        require_positive(self, "width", "downsample_stride", "kernel", "max_steps", "embedding_hidden_size")
+    width: PositiveInt = 768
+    downsample_stride: PositiveInt = 3
+    downsample_kernel: PositiveInt | None = None  # the stride plus one
+    max_steps: PositiveInt = 512  # memory positions; 30.9 s of BEATs features
+    embedding_hidden_size: PositiveInt = 3072
 
     @property
     def kernel(self) -> int:
@@ -30,28 +29,24 @@ class ModelConf:
         return self.max_steps * self.downsample_stride + self.kernel - 1
 
 
-@dataclass(frozen=True)
+@settings
 class DecoderConf:
-    layers: int = 6
-    heads: int = 16
-    ffn_size: int = 3072
-    dropout: float = 0.1
-    max_tokens: int = 128
-
-    def __post_init__(self) -> None:
-        require_positive(self, "layers", "heads", "ffn_size", "max_tokens")
-        require(0 <= self.dropout < 1, "dropout must be from 0 to below 1")
+    layers: PositiveInt = 6
+    heads: PositiveInt = 16
+    ffn_size: PositiveInt = 3072
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    max_tokens: PositiveInt = 128
 
 
-@dataclass(frozen=True)
+@settings
 class Architecture:
     """All that `build_model` needs."""
 
-    feature_size: int = 768
-    embedding_size: int | None = 768  # None: no embedding head
-    vocab_size: int = 50265
-    eos_id: int = 2  # also starts the decoder's input
-    pad_id: int = 1
+    feature_size: PositiveInt = 768
+    embedding_size: PositiveInt | None = 768  # None: no embedding head
+    vocab_size: PositiveInt = 50265
+    eos_id: NonNegativeInt = 2  # also starts the decoder's input
+    pad_id: NonNegativeInt = 1
     model_conf: ModelConf = ModelConf()
     postencoder: str = "conformer"
     postencoder_conf: dict[str, Any] = field(default_factory=dict)
@@ -60,3 +55,4 @@ class Architecture:
     def __post_init__(self) -> None:
         width, heads = self.model_conf.width, self.decoder_conf.heads
         require(width % heads == 0, f"the width {width} is no multiple of the decoder's {heads} heads")
+        require(max(self.eos_id, self.pad_id) < self.vocab_size, "eos_id and pad_id must be below vocab_size")

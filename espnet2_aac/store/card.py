@@ -1,12 +1,14 @@
 """`model.json`: what a stored model is, readable without loading it."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from espnet2_aac.config import build
+from pydantic import Field, PositiveInt
+
 from espnet2_aac.fileio import formats
 from espnet2_aac.settings.model import Architecture
+from espnet2_aac.validation import build, settings
 
 CARD_FILE = "model.json"
 TOKENIZER_FILE = "tokenizer.json"
@@ -14,19 +16,19 @@ ENCODER_FILE = "encoder.safetensors"
 WEIGHTS_FILE = "model.safetensors"
 
 
-@dataclass(frozen=True)
+@settings
 class EncoderCard:
     name: str
     conf: dict[str, Any]  # builds the network; its weights are stored beside the card
-    sample_rate: int
-    bands: int
-    output_size: int
-    tokens_per_second: float  # measured, and rounded up
+    sample_rate: Annotated[int, Field(ge=1000, le=768_000)]
+    bands: PositiveInt
+    output_size: PositiveInt
+    tokens_per_second: Annotated[float, Field(ge=0.01, le=100_000)]  # measured, and rounded up
     parameters: int
     digest: str  # of the settings and weights: equal digests give equal features
 
 
-@dataclass(frozen=True)
+@settings
 class EmbedderCard:
     name: str
     conf: dict[str, Any]
@@ -34,7 +36,7 @@ class EmbedderCard:
     local_files: bool = False  # it was read from a folder that a packed model cannot name
 
 
-@dataclass(frozen=True)
+@settings
 class ModelCard:
     architecture: Architecture
     encoder: EncoderCard

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,6 @@ import yaml
 from espnet2.tasks.abs_task import AbsTask, optim_classes, scheduler_classes
 from espnet2.train.distributed_utils import DistributedOption
 
-from espnet2_aac.config import check_arguments
 from espnet2_aac.errors import AacError, reporting_errors
 from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.model.caption_model import CaptionModel
@@ -30,6 +30,7 @@ from espnet2_aac.train.optimizer import WarmupLinearDecay, parameter_groups
 from espnet2_aac.train.preprocess import collate, preprocess
 from espnet2_aac.train.start import load_start
 from espnet2_aac.train.trainer import AACTrainer
+from espnet2_aac.validation import check_arguments
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +128,7 @@ class AACTask(AbsTask):
             raise AacError(f"--ngpu is {args.ngpu}, but PyTorch finds {torch.cuda.device_count()} GPUs here")
         if args.use_amp and not args.ngpu:
             raise AacError("use_amp needs a GPU, but --ngpu is 0")
-        vars(args).update(options.config_of(args).trainer)
+        vars(args).update(asdict(options.config_of(args).trainer))
         args.multiprocessing_distributed = args.ngpu > 1  # never DataParallel
         try:
             super().main(args)
@@ -148,7 +149,7 @@ class AACTask(AbsTask):
 
 def build_optimizer(config: TrainConfig, model: torch.nn.Module) -> torch.optim.Optimizer:
     """Also checks the scheduler's settings, which ESPnet would meet with a traceback."""
-    settings = config.trainer
+    settings = asdict(config.trainer)
     for kind, table in ("optim", optim_classes), ("scheduler", scheduler_classes):
         if settings[kind] is not None:
             if settings[kind] not in table:
@@ -173,6 +174,4 @@ def _workspace(args: argparse.Namespace) -> Workspace:
 
 
 def _epoch_plan(config: TrainConfig, clips: int, devices: int | None) -> EpochPlan:
-    return EpochPlan(
-        config.epoch_clips or clips, config.trainer["batch_size"], config.trainer["accum_grad"], devices or 1
-    )
+    return EpochPlan(config.epoch_clips or clips, config.trainer.batch_size, config.trainer.accum_grad, devices or 1)

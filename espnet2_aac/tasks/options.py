@@ -13,7 +13,8 @@ from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import POSTENCODERS
 from espnet2_aac.registry import Registry
-from espnet2_aac.settings.training import RESUMABLE_OPTIONS, TRAINER_OPTIONS, TrainConfig, read_train_conf
+from espnet2_aac.settings.trainer import TRAINER_KEYS
+from espnet2_aac.settings.training import TrainConfig, read_train_conf
 
 # What a run is started with, beside its config. Any other option of ESPnet's would have no effect here.
 _RUN_OPTIONS = (
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--pretrained_model", type=str_or_none, help="A model to start from, loaded strictly")
     for choices in CHOICES:
         choices.add_arguments(group)
-    defaults = TrainConfig(trainer=TRAINER_OPTIONS | RESUMABLE_OPTIONS).to_conf()
+    defaults = TrainConfig().to_conf()
     types: dict[type, Any] = {bool: str2bool, int: int, str: str, type(None): int_or_none}
     for key in TrainConfig.own_keys():
         if not key.startswith(("encoder", "postencoder", "embedder")):
@@ -82,5 +83,5 @@ def parse_arguments(parser: argparse.ArgumentParser, words: list[str] | None) ->
 
 
 def config_of(args: argparse.Namespace) -> TrainConfig:
-    keys = [*TrainConfig.own_keys(), *TRAINER_OPTIONS, *RESUMABLE_OPTIONS]
+    keys = [*TrainConfig.own_keys(), *TRAINER_KEYS]
     return TrainConfig.from_conf({key: getattr(args, key) for key in keys}, args.config or "the options")

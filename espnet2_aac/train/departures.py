@@ -10,7 +10,8 @@ from espnet2_aac.fileio.datadir import read_notes
 from espnet2_aac.fileio.fingerprint import names_local_path
 from espnet2_aac.mixup.mixups import is_mixup_dir
 from espnet2_aac.settings.model import RELEASED_MODEL
-from espnet2_aac.settings.training import RESUMABLE_OPTIONS, TrainConfig
+from espnet2_aac.settings.trainer import RESUMABLE_KEYS
+from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.train.batches import EpochPlan
 from espnet2_aac.train.schedule import usable_warmup
 
@@ -24,7 +25,7 @@ _PAPER_FINETUNING: Conf = {"max_epoch": 40, "accum_grad": 4, "optim_conf": {"lr"
 _PAPER_BEATS_FILE = "BEATs_iter3_plus_AS2M_finetuned_on_AS2M_cpt1.pt"
 
 _MODEL_KEYS = ("encoder", "postencoder", "model_conf", "decoder_conf", "tokenizer", "embedder")
-_NOT_LISTED = {*RESUMABLE_OPTIONS, "seed", "keep_nbest_models", "feats_type", "feats_bits"} - {"max_epoch"}
+_NOT_LISTED = {*RESUMABLE_KEYS, "seed", "keep_nbest_models", "feats_type", "feats_bits"} - {"max_epoch"}
 
 
 def training_departures(workspace: Workspace, sets: Sequence[str], finetuning: bool, plan: EpochPlan) -> list[str]:
@@ -71,8 +72,8 @@ def differences(conf: Conf, paper: Conf) -> dict[str, str]:
 
 def _departures_in_updates(config: TrainConfig, finetuning: bool, plan: EpochPlan) -> list[str]:
     departures, stage = [], _stage(finetuning)
-    total, warmup = plan.updates * config.trainer["max_epoch"], config.trainer["scheduler_conf"].get("warmup_steps", 0)
-    if config.trainer["scheduler"] == "warmuplineardecay" and warmup >= total:
+    total, warmup = plan.updates * config.trainer.max_epoch, config.trainer.scheduler_conf.get("warmup_steps", 0)
+    if config.trainer.scheduler == "warmuplineardecay" and warmup >= total:
         departures.append(f"{stage} has only {total} updates, so its warm-up takes {usable_warmup(warmup, total)}.")
     if plan.accum_grad % plan.devices:
         departures.append(f"{stage} shares an update among {plan.devices} devices, so InfoNCE sees smaller batches.")

@@ -22,7 +22,7 @@ def write_model_files(
     departures = tuple(dict.fromkeys([*inherited, *training_departures(workspace, sets, finetuning, plan)]))
     for departure in departures:
         logger.info("Departure from the paper: %s", departure)
-    weights = best_checkpoint(workspace.config.trainer["best_model_criterion"][0])
+    weights = best_checkpoint(workspace.config.trainer.best_model_criterion[0])
     copy_file(pretrained.encoder_file, folder / ENCODER_FILE)
     copy_file(pretrained.tokenizer_file, folder / TOKENIZER_FILE)
     ModelCard(pretrained.architecture, pretrained.encoder, pretrained.embedder, weights, departures).save(folder)

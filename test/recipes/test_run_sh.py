@@ -130,11 +130,11 @@ def test_a_second_run_waits_for_the_first_and_a_dead_run_leaves_no_lock(tmp_path
 def test_every_shipped_config_loads_and_builds(tmp_path):
     import torch
 
-    from espnet2_aac.config import check_arguments
     from espnet2_aac.encoders import ENCODERS
     from espnet2_aac.features.pretrained import architecture_of
     from espnet2_aac.model.caption_model import CaptionModel
     from espnet2_aac.recipe.variants import variant_of
+    from espnet2_aac.validation import check_arguments
 
     options = {"train": "aac_config", "finetune": "finetune_config", "decode": "inference_config"}
     paths = [path for path in sorted(tiny.ROOT.glob("egs2/[a-z]*/aac1/conf/*")) if path.name != "slurm.conf"]
