@@ -1,14 +1,15 @@
 """Scenes of known sounds with captions made by rule, which the synthetic and ESC-10 corpora share."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from espnet2_aac.fileio.audio import Wave, write_audio
-from espnet2_aac.fileio.datadir import Clip, write_data_dir, write_table
+from espnet2_aac.fileio.datadir import Clip, read_mapping, write_data_dir, write_table
 from espnet2_aac.fileio.fingerprint import Fingerprint, digest
 from espnet2_aac.mixup.audio import mix_waves
 from espnet2_aac.progress import progress
@@ -47,9 +48,15 @@ def write_scenes(
 
     Beside the usual tables it gets `sounds`, with each clip's kind and nouns, for the F1 of named sounds.
     """
-    value = digest(settings, phrases, _TEMPLATES, sample_rate, folder.resolve())
-    fingerprint = Fingerprint(folder, "scenes", value, ("wav.scp", "captions", "sounds", "audio"))
-    if not fingerprint.is_current():
+    inputs = settings, phrases, _TEMPLATES, sample_rate
+    fingerprint = Fingerprint(folder, "scenes", digest(*inputs), ("wav.scp", "captions", "sounds", "audio"))
+    # The first release also hashed the folder's place. Its scenes are kept: its decoder gave other last bits.
+    if any(replace(fingerprint, value=digest(*inputs, place)).is_current() for place in _places(folder)):
+        fingerprint.write()
+    if fingerprint.is_current():  # but perhaps moved
+        keys = read_mapping(folder / "sounds")
+        write_table(folder / "wav.scp", ((key, (folder / "audio" / f"{key}.flac").absolute()) for key in keys))
+    else:
         fingerprint.clear()
         shutil.rmtree(folder / "audio", ignore_errors=True)
         rng = np.random.default_rng(int(digest(folder.name), 16))
@@ -66,6 +73,14 @@ def write_scenes(
         write_data_dir(folder, clips, ["The captions are synthetic: made by rule from the sounds' labels."])
         fingerprint.write()
     return (folder / "wav.scp").read_bytes().count(b"\n")
+
+
+def _places(folder: Path) -> set[Path]:
+    """Where the folder is, and where it was when its `wav.scp` was written."""
+    table = folder / "wav.scp"
+    first_line = table.read_bytes().partition(b"\n")[0] if table.is_file() else b""
+    former = Path(os.fsdecode(first_line.partition(b" ")[2])).parent.parent
+    return {folder.resolve(), former, former.resolve()}
 
 
 def _render(scene: Scene, rng: np.random.Generator) -> Wave:
