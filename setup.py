@@ -17,11 +17,13 @@ setup(
         "aac-metrics>=0.5.4,<0.5.5",  # later ones need a numpy that ESPnet does not accept
         "kaldiio>=2.18,<3",
         "sentence-transformers>=6.3,<7",
+        "av>=19,<20",
         "huggingface_hub>=2.8",
         "jinja2>=3.1",
         "matplotlib",
         "numpy>=2",
         "py7zr>=1.1",
+        "pydantic>=2.14,<3",
         "pyyaml>=6",
         "requests",
         "safetensors",

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -15,7 +14,9 @@ from espnet2_aac.decode.rerank import add_scores, rerank
 from espnet2_aac.decode.search import search
 from espnet2_aac.encoders.base import extract_features
 from espnet2_aac.errors import AacError, first_line
-from espnet2_aac.fileio.audio import Wave, Window, conform, read_windows, wave_digest, window_bounds
+from espnet2_aac.fileio.audio import Wave, wave_digest
+from espnet2_aac.fileio.sources import Encoded
+from espnet2_aac.fileio.windows import audio_windows
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.settings.model import RELEASED_MODEL
 from espnet2_aac.store.load import load_model
@@ -25,9 +26,8 @@ from espnet2_aac.validation import build
 
 logger = logging.getLogger(__name__)
 
-type AudioInput = str | os.PathLike[str] | np.ndarray | torch.Tensor
+type AudioInput = Encoded | np.ndarray | torch.Tensor
 
-_MAX_CHANNELS = 64
 _NEVER_PACKED = ("embedder", "fluency_detector")  # they name code and files, which a model file may not choose
 
 
@@ -90,7 +90,8 @@ class Captioner:
         """The candidates, best first. For audio over `max_seconds`: each window's best, in order of time.
 
         Args:
-            audio: a file, or samples as (N,), (channels, N) or (N, channels): floats in [−1, 1], or integers.
+            audio: a path, a file's bytes or a binary file object. Or samples as (N,), (channels, N) or
+                (N, channels): floats in [−1, 1], or integers.
             sample_rate: of those samples.
         """
         windows = self.windows(audio, sample_rate)
@@ -101,17 +102,13 @@ class Captioner:
         return [first[0], *later]
 
     def windows(self, audio: AudioInput, sample_rate: int | None = None) -> Iterator[list[Caption]]:
-        """The candidates of each window in turn. A file is read as far as needed, never as a whole."""
+        """The candidates of each window in turn. Only one window of a file is in memory at a time."""
         rate = self._trained.card.encoder.sample_rate
-        if isinstance(audio, str | os.PathLike):
-            name, windows = os.fspath(audio), read_windows(Path(audio), rate, self.max_seconds)
-        else:
-            name, windows = "the audio", _array_windows(audio, sample_rate, rate, self.max_seconds)
-        for window in windows:
+        for window in audio_windows(audio, self.max_seconds, sample_rate):
             try:
-                candidates = self._candidates(window.wave)
+                candidates = self._candidates(window.at(rate))
             except AacError as error:
-                raise AacError(f"{name}: {error}") from error
+                raise AacError(f"{window.name}: {error}") from error
             yield [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in candidates]
 
     def _candidates(self, wave: Wave) -> list[Hypothesis]:
@@ -130,26 +127,3 @@ def _usable_device(device: str | torch.device | None) -> str:
     except (RuntimeError, AssertionError) as error:
         raise AacError(f"the device {name!r} cannot be used ({first_line(error)[:100]})") from error
     return name
-
-
-def _array_windows(
-    audio: np.ndarray | torch.Tensor, sample_rate: int | None, wanted_rate: int, max_seconds: float
-) -> Iterator[Window]:
-    if sample_rate is None or sample_rate <= 0:
-        raise AacError("samples need their rate: captioner(samples, sample_rate)")
-    if isinstance(audio, torch.Tensor):
-        audio = (audio.float() if audio.is_floating_point() else audio).numpy(force=True)
-    samples = np.asarray(audio)
-    if (
-        samples.ndim not in (1, 2)
-        or samples.dtype.kind not in "fi"
-        or (samples.ndim == 2 and not 0 < min(samples.shape) <= _MAX_CHANNELS)
-    ):
-        raise AacError(
-            f"expected float or signed samples as (N,) or (channels, N), not {samples.dtype} {samples.shape}"
-        )
-    channels = np.atleast_2d(samples.T if samples.shape[0] > samples.shape[-1] else samples)
-    full_scale = -np.iinfo(samples.dtype).min if samples.dtype.kind == "i" else 1
-    for start, stop in window_bounds(channels.shape[1], sample_rate, max_seconds):
-        wave = channels[:, start:stop].astype(np.float32).mean(axis=0) / np.float32(full_scale)
-        yield Window(start / sample_rate, stop / sample_rate, conform(wave, sample_rate, wanted_rate, "the audio"))

@@ -1,6 +1,8 @@
-"""Caption audio files: WAV, FLAC, Ogg or MP3, of any length, rate and channel count."""
+"""Caption audio files: WAV, FLAC, MP3, Ogg, Opus, AIFF, AAC, MP4 or WebM, of any length, rate and channel count."""
 
 import json
+import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -8,7 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.errors import AacError
+from espnet2_aac.errors import AacError, listing
+from espnet2_aac.fileio.containers import FORMAT_NAMES
+from espnet2_aac.fileio.folders import search_folder
+from espnet2_aac.fileio.sources import STANDARD_INPUT, open_source
 from espnet2_aac.settings.model import RELEASED_MODEL
 
 if TYPE_CHECKING:
@@ -18,7 +23,7 @@ if TYPE_CHECKING:
 @command()
 def main(words: Sequence[str] | None = None) -> None:
     parser = new_parser("caption", __doc__)
-    parser.add_argument("audio", nargs="+", metavar="AUDIO", help="files, or folders to search")
+    parser.add_argument("audio", nargs="+", metavar="AUDIO", help="files, folders to search, or - for standard input")
     parser.add_argument(
         "--model", default=RELEASED_MODEL, help="a packed zip, an experiment folder or a hub id (default: %(default)s)"
     )
@@ -45,11 +50,12 @@ def main(words: Sequence[str] | None = None) -> None:
         with progress(None, "files", total=len(files), bar_format="{l_bar}{bar}| {remaining} left") as bar:
             for number, file in enumerate(files):
                 try:
-                    seconds = duration(Path(file))
-                    for candidates in captioner.windows(file):
-                        bar.write(_line(file, candidates, args.json, seconds > captioner.max_seconds), sys.stdout)
-                        sys.stdout.flush()
-                        bar.update(number + min(1, candidates[0].end / seconds) - bar.n)
+                    with open_source(file) as source:  # once, since a pipe gives its bytes only once
+                        seconds = duration(source)
+                        for candidates in captioner.windows(source):
+                            bar.write(_line(file, candidates, args.json, seconds > captioner.max_seconds), sys.stdout)
+                            sys.stdout.flush()
+                            bar.update(number + min(1, candidates[0].end / seconds) - bar.n)
                 except AacError as error:
                     bar.write(f"Error: {error}", sys.stderr)
                     failures += 1
@@ -59,17 +65,19 @@ def main(words: Sequence[str] | None = None) -> None:
 
 def _find_files(arguments: Sequence[str]) -> tuple[list[str], int]:
     """The files, and how many arguments named none."""
-    from espnet2_aac.fileio.audio import audio_files
-
     files, failures = list[str](), 0
     for argument in arguments:
-        path = Path(argument)
-        if path.is_file():
+        is_folder = os.path.isdir(argument)
+        if argument == STANDARD_INPUT or (os.path.exists(argument) and not is_folder):
             files.append(argument)
-        elif found := [str(file) for file in audio_files(path)]:
-            files += found
-        else:
-            cause = "no WAV, FLAC, Ogg or MP3 file in this folder" if path.is_dir() else "no such file or folder"
+            continue
+        found, others = search_folder(Path(argument)) if is_folder else ([], [])
+        files += map(str, found)
+        if others:
+            names = listing((other.name for other in others), 3)
+            print(f"{argument}: passed over {len(others)} file(s) without a suffix of audio: {names}", file=sys.stderr)
+        if not found:
+            cause = f"no {FORMAT_NAMES} file in this folder" if is_folder else "no such file or folder"
             print(f"Error: {argument}: {cause}", file=sys.stderr)
             failures += 1
     return files, failures
@@ -78,6 +86,7 @@ def _find_files(arguments: Sequence[str]) -> tuple[list[str], int]:
 def _line(file: str, candidates: Sequence["Caption"], as_json: bool, in_windows: bool) -> str:
     best = candidates[0]
     if not as_json:
+        file = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda control: repr(control[0])[1:-1], file)
         return f"{file}\t{best.start:.1f}-{best.end:.1f} s\t{best.text}" if in_windows else f"{file}\t{best.text}"
     listed = [{k: v for k, v in asdict(candidate).items() if k not in ("start", "end")} for candidate in candidates]
     return json.dumps({"file": file, "start": best.start, "end": best.end, "caption": best.text, "candidates": listed})

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from espnet2_aac.corpora.survey import Survey
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.audio import audio_files
 from espnet2_aac.fileio.captions import clean_caption
 from espnet2_aac.fileio.datadir import Clip, clip_id, write_data_dir
+from espnet2_aac.fileio.folders import audio_files
 from espnet2_aac.fileio.tables import read_table
 
 logger = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from espnet2_aac.errors import AacError, closest
-from espnet2_aac.fileio.audio import audio_files
 from espnet2_aac.fileio.captions import Captioned, NameIndex, read_references
 from espnet2_aac.fileio.datadir import Clip, clip_id, write_data_dir
+from espnet2_aac.fileio.folders import audio_files
 from espnet2_aac.text import normalize_caption
 
 _MOST_REPORTED = 5

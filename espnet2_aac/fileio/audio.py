@@ -1,94 +1,77 @@
-"""Audio files as mono float32 at a wanted rate."""
+"""Clips as mono float32 at a wanted rate."""
 
 import hashlib
 import io
-import itertools
-import math
 import os
-import re
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import soundfile
 import soxr
-from numpy.typing import NDArray
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.atomic import write_bytes
+from espnet2_aac.fileio.channels import Downmix, Wave, phase_remark
+from espnet2_aac.fileio.containers import is_flac, is_wav
+from espnet2_aac.fileio.datadir import TO_THE_END, Clip
+from espnet2_aac.fileio.recording import Recording
+from espnet2_aac.fileio.sources import Encoded, open_source
 
-type Wave = NDArray[np.float32]
-
-_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
 MIN_SECONDS = 0.2
-MAX_CLIP_SECONDS = 600  # of a clip in a corpus; `read_windows` has no limit
-MAX_SAMPLE_RATE = 768_000
-
-_BLOCK_FRAMES = 1 << 16
-_UNSET_SIZE = 0x7FFF0000  # a streamed WAV declares at least this many bytes
+MAX_CLIP_SECONDS = 600  # of a clip in a corpus; `audio_windows` has no limit
+MAX_OVERSHOOT_SECONDS = 0.5  # as in Kaldi's extract-segments
 
 
 @dataclass(frozen=True)
-class Window:
-    start: float  # seconds
-    end: float
+class Reading:
     wave: Wave
-
-
-def audio_files(folder: Path) -> Iterator[Path]:
-    """Every audio file under `folder`, in a fixed order, without the `._*` files that macOS leaves."""
-    visited = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        visited.add(os.path.realpath(parent))
-        folders[:] = sorted(name for name in folders if os.path.realpath(Path(parent, name)) not in visited)
-        for name in sorted(names):
-            if name.lower().endswith(_SUFFIXES) and not name.startswith("._"):
-                yield Path(parent, name)
+    is_plain: bool  # the clip's file as it is can stand for the wave
+    remarks: tuple[str, ...] = ()  # sentences that the user should see
 
 
 def read_audio(path: Path, sample_rate: int, span: tuple[float, float] | None = None) -> Wave:
     """A whole clip, or its `span` in seconds."""
-    with _open(path) as file:
-        start, stop = 0, file.frames
-        if span is not None:
-            start, stop = (min(round(seconds * file.samplerate), file.frames) for seconds in span)
-            file.seek(start)
-        seconds = (stop - start) / file.samplerate
-        if seconds > MAX_CLIP_SECONDS:
-            raise AacError(f"{path}: {seconds:.0f} s is over the limit of {MAX_CLIP_SECONDS} s for a clip")
-        return conform(_read_mono(file, stop - start, path), file.samplerate, sample_rate, path)
+    return read_clip(Clip(path.name, path, path.name, span=span), sample_rate).wave
 
 
-def read_windows(path: Path, sample_rate: int, max_seconds: float) -> Iterator[Window]:
-    """A file of any length in equal windows, one in memory at a time."""
-    with _open(path) as file:
-        rate = file.samplerate
-        for start, stop in window_bounds(file.frames, rate, max_seconds):
-            wave = _read_mono(file, stop - start, path)
-            yield Window(start / rate, (start + len(wave)) / rate, conform(wave, rate, sample_rate, path))
+def read_clip(clip: Clip, sample_rate: int) -> Reading:
+    """Segments of one recording are read fastest one after the other, in any order."""
+    with _open(clip) as recording:
+        name, rate = f"{recording.name} (segment {clip.id})" if clip.span else recording.name, recording.rate
+        begin, end = clip.span or (0, TO_THE_END)
+        start, stop = round(begin * rate), None if end == TO_THE_END else round(end * rate)
+        wave = _read_mono(recording, start, stop, downmix := Downmix(name, clip.channel), name)
+        remarks = list(recording.remarks)
+        if (channel := downmix.better_channel()) is not None:
+            wave = _read_mono(recording, start, stop, Downmix(name, channel), name)
+            remarks.append(phase_remark(name, channel))
+        as_it_is = recording.channels == 1 and rate == sample_rate and recording.format in ("wav", "flac")
+    if clip.span and not len(wave):
+        raise AacError(f"{name}: starts at {begin:g} s, after the recording's end")
+    if stop is not None and (overshoot := (stop - start - len(wave)) / rate) > MAX_OVERSHOOT_SECONDS:
+        remarks.append(f"{name}: ends {overshoot:.1f} s after its recording does, and is shorter by that.")
+    check_wave(wave, rate, name)
+    return Reading(resample(wave, rate, sample_rate), as_it_is and not clip.span and clip.offset is None, (*remarks,))
 
 
-def window_bounds(frames: int, sample_rate: int, max_seconds: float) -> Iterator[tuple[int, int]]:
-    """The fewest equal windows, so that the last is no useless stub."""
-    count = max(1, math.ceil(frames / int(max_seconds * sample_rate)))
-    return itertools.pairwise(frames * index // count for index in range(count + 1))
-
-
-def conform(wave: Wave, sample_rate: int, wanted_rate: int, name: object) -> Wave:
-    """Check a mono wave and resample it."""
-    if not 1000 <= sample_rate <= MAX_SAMPLE_RATE:
-        raise AacError(f"{name}: a sample rate of {sample_rate} Hz is outside 1,000 to {MAX_SAMPLE_RATE:,}")
+def check_wave(wave: Wave, sample_rate: int, name: object) -> None:
     if len(wave) < MIN_SECONDS * sample_rate:
         raise AacError(f"{name}: too short: {len(wave) / sample_rate:.3f} s, where {MIN_SECONDS} s is the least")
     if not np.isfinite(wave).all():
         raise AacError(f"{name}: holds samples that are NaN or infinite")
+
+
+def resample(wave: Wave, sample_rate: int, wanted_rate: int) -> Wave:
     return wave if sample_rate == wanted_rate else soxr.resample(wave, sample_rate, wanted_rate)
 
 
 def write_audio(path: Path, wave: Wave, sample_rate: int) -> None:
     """A `.wav` keeps every bit of the floats; a `.flac` has 16 bits."""
+    import soundfile
+
     buffer = io.BytesIO()  # libsndfile would report a full disk as "System error"
     subtype = "FLOAT" if path.suffix == ".wav" else "PCM_16"
     soundfile.write(buffer, wave, sample_rate, subtype, format=path.suffix[1:])
@@ -97,13 +80,31 @@ def write_audio(path: Path, wave: Wave, sample_rate: int) -> None:
 
 def is_plain(path: Path, sample_rate: int) -> bool:
     """Whether a file is already lossless, mono and at this rate."""
-    with _open(path) as file:
-        return file.channels == 1 and file.samplerate == sample_rate and file.format in ("WAV", "FLAC")
+    with open_source(path) as source, closing(Recording(source)) as recording:
+        return recording.channels == 1 and recording.rate == sample_rate and recording.format in ("wav", "flac")
 
 
-def duration(path: Path) -> float:
-    with _open(path) as file:
-        return file.frames / file.samplerate
+def duration(audio: Encoded, offset: int | None = None) -> float:
+    """Seconds. A file whose header does not count its samples is decoded for that."""
+    with open_source(audio, offset) as source, closing(Recording(source)) as recording:
+        frames = recording.declared_frames if recording.has_exact_length else sum(map(len, recording.blocks()))
+        return frames / recording.rate
+
+
+def clip_seconds(clip: Clip) -> float:
+    """A segment is taken at its word. Anything else is read, up to the limit for a clip."""
+    begin, end = clip.span or (0, TO_THE_END)
+    if end != TO_THE_END:
+        return end - begin
+    with _open(clip) as recording:
+        start = round(begin * recording.rate)
+        return sum(map(len, recording.blocks(start, start + MAX_CLIP_SECONDS * recording.rate))) / recording.rate
+
+
+def was_read_otherwise(path: Path) -> bool:
+    """Whether libsndfile, which made the earliest dumps, may have stopped early in this file: all but WAV and FLAC."""
+    with open_source(path) as source:
+        return not (is_wav(source) or is_flac(source))
 
 
 def wave_digest(wave: Wave) -> str:
@@ -111,41 +112,42 @@ def wave_digest(wave: Wave) -> str:
     return hashlib.sha256(np.ascontiguousarray(wave)).hexdigest()[:16]
 
 
-class _Stream(soundfile.SoundFile):
-    def seekable(self) -> bool:
-        return False  # or soundfile seeks after every block, and each seek costs an MP3 a stretch of sound
+def _read_mono(recording: Recording, start: int, stop: int | None, downmix: Downmix, name: str) -> Wave:
+    waves, frames = [np.zeros(0, np.float32)], 0
+    for block in recording.blocks(start, stop):
+        if (frames := frames + len(block)) > MAX_CLIP_SECONDS * recording.rate:
+            raise AacError(f"{name}: is over the limit of {MAX_CLIP_SECONDS} s for a clip")
+        waves.append(downmix(block))
+    return np.concatenate(waves)
+
+
+class _LastRecording(threading.local):
+    """Stays open for its next segment: FFmpeg indexes an MP3 or MP4 at a cost that grows with its length."""
+
+    key: object = None
+    recording: Recording
+
+    def __init__(self) -> None:
+        self.stack = ExitStack()
+
+
+_last = _LastRecording()
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[soundfile.SoundFile]:
-    if not path.is_file():
-        raise AacError(f"{path}: no such audio file")
-    if path.stat().st_size == 0:
-        raise AacError(f"{path}: the file is empty")
-    try:
-        with _Stream(bytes(path)) as file:
-            if _header_promises_more(file.extra_info):
-                raise AacError(f"{path}: the file is cut off; copy or download it again")
-            yield file
-    except soundfile.LibsndfileError as error:
-        cause = error.error_string.strip(" .")
-        raise AacError(f"{path}: damaged, or not WAV, FLAC, Ogg or MP3 audio ({cause})") from error
-
-
-def _header_promises_more(log: str) -> bool:
-    """libsndfile opens a cut-off file without complaint, and mentions the fact only in its log."""
-    if sizes := re.search(r"^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)", log, re.MULTILINE):
-        declared, present = map(int, sizes.groups())
-        return present < declared < _UNSET_SIZE
-    return "lacks an end-of-stream bit" in log and "Junk after the last page" in log
-
-
-def _read_mono(file: soundfile.SoundFile, frames: int, path: Path) -> Wave:
-    blocks, missing = [np.zeros(0, np.float32)], frames
-    while missing > 0 and len(block := file.read(min(missing, _BLOCK_FRAMES), "float32", always_2d=True)):
-        blocks.append(block.mean(axis=1))
-        missing -= len(block)
-    # An MP3 without a length header declares an estimate.
-    if missing > (0.01 * file.frames + 4608 if file.format == "MP3" else 0):
-        raise AacError(f"{path}: the file is cut off; copy or download it again")
-    return np.concatenate(blocks)
+def _open(clip: Clip) -> Iterator[Recording]:
+    if not os.path.isfile(clip.path):
+        raise AacError(f"{clip.path}: no such audio file")
+    if clip.span is None:
+        with open_source(clip.path, clip.offset) as source, closing(Recording(source)) as recording:
+            yield recording
+        return
+    stat = clip.path.stat()
+    key = os.getpid(), clip.path, clip.offset, stat.st_ino, stat.st_size, stat.st_mtime_ns
+    reusable, _last.key = _last.key == key, None  # after an error it is opened anew
+    if not reusable:
+        _last.stack.close()
+        source = _last.stack.enter_context(open_source(clip.path, clip.offset))
+        _last.recording = _last.stack.enter_context(closing(Recording(source)))
+    yield _last.recording
+    _last.key = key

@@ -1,11 +1,11 @@
 """Kaldi data directories: `wav.scp`, `captions` (or `text`), `utt2name`, and optionally `segments`."""
 
 import hashlib
-import math
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from espnet2_aac.errors import AacError, listing
@@ -14,6 +14,10 @@ from espnet2_aac.fileio.captions import clean_caption
 from espnet2_aac.fileio.tables import read_text
 from espnet2_aac.text import normalize_caption
 
+TO_THE_END = -1.0  # as the end of a segment
+
+_MAX_SECONDS = 1e9
+
 
 @dataclass(frozen=True)
 class Clip:
@@ -21,7 +25,9 @@ class Clip:
     path: Path
     name: str  # the original file name, byte for byte
     captions: tuple[str, ...] = ()
-    span: tuple[float, float] | None = None  # seconds, from a `segments` file
+    span: tuple[float, float] | None = None  # seconds, from a `segments` file; the end may be TO_THE_END
+    channel: int | None = None  # counted from 0; None mixes them
+    offset: int | None = None  # of the audio in `path`, if that is an ark
 
 
 def clip_id(name: str, scope: str = "") -> str:
@@ -92,13 +98,11 @@ def read_data_dir(folder: Path) -> list[Clip]:
     """The clips, sorted by id. Either all have captions or none has."""
     if not (folder / "wav.scp").is_file():
         raise AacError(f"{folder}: not a data directory: it has no wav.scp. Stage 2 prepares it")
-    paths = {key: _audio_path(value, key, folder) for key, value in read_mapping(folder / "wav.scp").items()}
+    sources = {key: _recording(key, value, folder) for key, value in read_mapping(folder / "wav.scp").items()}
     captions = read_captions(folder)
     names = read_mapping(folder / "utt2name") if (folder / "utt2name").exists() else {}
     if (folder / "segments").exists():
-        sources = _read_segments(folder / "segments", paths)
-    else:
-        sources = {key: (path, None) for key, path in paths.items()}
+        sources = _read_segments(folder / "segments", sources)
 
     if not sources:
         raise AacError(f"{folder / 'wav.scp'}: lists no clips")
@@ -107,30 +111,46 @@ def read_data_dir(folder: Path) -> list[Clip]:
     if captions and (uncaptioned := sorted(sources.keys() - captions.keys())):
         raise AacError(f"{folder}: clips without a caption: {listing(uncaptioned)}")
     # Without utt2name, the files' own names serve if they tell the clips apart.
-    named_by_file = len({path.name for path, _ in sources.values()}) == len(sources)
+    named_by_file = len({c.path.name for c in sources.values() if c.offset is None}) == len(sources)
     return [
-        Clip(key, path, names.get(key, path.name if named_by_file else key), tuple(captions.get(key, ())), span)
-        for key, (path, span) in sorted(sources.items())
+        Clip(
+            key,
+            source.path,
+            names.get(key, source.path.name if named_by_file else key),
+            tuple(captions.get(key, ())),
+            source.span,
+            source.channel,
+            source.offset,
+        )
+        for key, source in sorted(sources.items())
     ]
 
 
-def _audio_path(entry: str, key: str, folder: Path) -> Path:
-    if entry.rstrip().endswith("|"):
+def _recording(key: str, entry: str, folder: Path) -> Clip:
+    entry, offset = entry.strip(), None
+    if entry.endswith("|"):
         raise AacError(
             f"{folder / 'wav.scp'}: the entry of {key!r} is a shell pipe, which is never run; "
             "convert the audio and list its files"
         )
-    return Path(entry.strip()).absolute()
+    if (in_ark := re.fullmatch(r"(.+):([0-9]{1,18})", entry)) and not os.path.isfile(entry):
+        entry, offset = in_ark[1], int(in_ark[2])
+    return Clip(key, Path(entry).absolute(), key, offset=offset)
 
 
-def _read_segments(path: Path, recordings: dict[str, Path]) -> dict[str, tuple[Path, tuple[float, float] | None]]:
-    segments: dict[str, tuple[Path, tuple[float, float] | None]] = {}
+def _read_segments(path: Path, recordings: dict[str, Clip]) -> dict[str, Clip]:
+    segments = {}
     for key, value in read_mapping(path).items():
         try:
-            recording, start, end = value.split()
-            segments[key] = recordings[recording], (float(start), float(end))
-            if not 0 <= float(start) < float(end) < math.inf:
+            recording, first, second, *more = value.split()
+            start, end, channel = float(first), float(second), int(more[0]) if more else None
+            in_order = 0 <= start < _MAX_SECONDS and (end == TO_THE_END or start < end < _MAX_SECONDS)
+            if not in_order or len(more) > 1 or (channel or 0) < 0:
                 raise ValueError(value)
+            segments[key] = replace(recordings[recording], span=(start, end), channel=channel)
         except (ValueError, KeyError) as error:
-            raise AacError(f"{path}: {key!r} needs a recording of wav.scp, a start and a later end") from error
+            raise AacError(
+                f"{path}: {key!r} needs a recording of wav.scp, a start and a later end (or -1), "
+                "and may have a channel, counted from 0"
+            ) from error
     return segments

@@ -45,6 +45,14 @@ def test_a_kaldi_directory_works_as_it_is(tmp_path):
     assert [(clip.name, clip.span) for clip in read_data_dir(tmp_path)] == [("a1", (0, 1.5)), ("a2", (1.5, 4))]
 
 
+def test_kaldis_open_ends_channels_and_ark_offsets_are_understood(tmp_path):
+    write(tmp_path, wav_scp="a /x/wav.ark:17\nb /x/b.wav\n", segments="a1 a 2 -1\nb1 b 0 1.5 1\n")
+    assert read_data_dir(tmp_path) == [
+        Clip("a1", Path("/x/wav.ark"), "a1", span=(2, -1), offset=17),
+        Clip("b1", Path("/x/b.wav"), "b1", span=(0, 1.5), channel=1),
+    ]
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [
@@ -55,6 +63,7 @@ def test_a_kaldi_directory_works_as_it_is(tmp_path):
         ({"wav_scp": "a x.wav\nb y.wav\n", "captions": "a rain\n"}, "without a caption: 'b'"),
         ({"wav_scp": "a x.wav\n", "captions": "a ...\n"}, "line 1: the caption '...' has no word"),
         ({"wav_scp": "a x.wav\n", "segments": "s a 2 1\n"}, "a later end"),
+        ({"wav_scp": "a x.wav\n", "segments": "s a 0 1 left\n"}, "a channel, counted from 0"),
     ],
 )
 def test_an_inconsistent_directory_is_refused(tmp_path, files, message):
