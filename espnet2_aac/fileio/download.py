@@ -6,10 +6,13 @@ import shutil
 import tarfile
 import time
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import requests
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
 
 from espnet2_aac.errors import AacError, first_line
 from espnet2_aac.fileio.hub import announce
@@ -19,6 +22,10 @@ logger = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 60
 _TRIES_WITHOUT_PROGRESS = 4
+_PAUSES = (1, 4, 15, 40, 60)  # seconds between tries, where a busy server names no time
+_LONGEST_PAUSE = 300
+# Zenodo has refused the default name of requests. Sizes and ranges must be those of the file itself.
+_HEADERS = {"User-Agent": "espnet2-aac (audio captioning toolkit)", "Accept-Encoding": "identity"}
 
 
 @dataclass(frozen=True)
@@ -27,14 +34,33 @@ class Remote:
     checksum: str | None  # "md5:<hex>", or any other algorithm of hashlib; None if the caller checks
 
 
+def get(url: str, offset: int = 0) -> requests.Response:
+    """A response to stream, from `offset` on if the server can. 429 and 5xx are waited out, a few times."""
+    headers = _HEADERS | ({"Range": f"bytes={offset}-"} if offset else {})
+    pauses = list(_PAUSES)
+    while True:
+        response = requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS)
+        status = response.status_code
+        if response.ok or (offset and status == requests.codes.range_not_satisfiable):
+            return response
+        response.close()
+        failure = f"cannot download {url}: HTTP status {status}"
+        if not pauses or (status != requests.codes.too_many_requests and status < 500):
+            raise AacError(failure)
+        seconds: float = pauses.pop(0)
+        with suppress(InvalidHeader):
+            seconds = max(seconds, Retry().parse_retry_after(response.headers.get("Retry-After", "0")))
+        if seconds > _LONGEST_PAUSE:
+            raise AacError(f"{failure}, and the server asks for a pause of {seconds / 60:.0f} minutes; run again then")
+        logger.warning("%s answers with HTTP status %d; trying again in %.0f s", url, status, seconds)
+        time.sleep(seconds)
+
+
 def remote_size(url: str) -> int:
     """The size that the server declares, or 0. Raises if the file cannot be had."""
     try:
-        with requests.get(url, stream=True, timeout=_TIMEOUT_SECONDS) as response:
-            response.raise_for_status()
+        with get(url) as response:
             return int(response.headers.get("Content-Length", 0))
-    except requests.HTTPError as error:
-        raise AacError(f"cannot download {url}: HTTP status {error.response.status_code}") from error
     except requests.RequestException as error:
         raise AacError(f"cannot download {url}: the server cannot be reached") from error
 
@@ -79,11 +105,9 @@ def verify(path: Path, checksum: str, source: object) -> None:
 
 def _fetch_rest(url: str, partial: Path, size: int) -> None:
     offset = partial.stat().st_size
-    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={offset}-"} if offset else {})
-    with requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as response:
+    with get(url, offset) as response:
         if response.status_code == requests.codes.range_not_satisfiable:
             return  # nothing is left
-        response.raise_for_status()
         offset = offset if response.status_code == requests.codes.partial_content else 0
         bar = progress(None, partial.stem, total=size or None, initial=offset, unit="B", unit_scale=True)
         with bar, partial.open("ab" if offset else "wb") as stream:

@@ -8,12 +8,13 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import urlencode
 
 import requests
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.atomic import copy_file
-from espnet2_aac.fileio.download import Remote, download, unpack, verify
+from espnet2_aac.fileio.download import Remote, download, get, unpack, verify
 from espnet2_aac.scoring import java
 from espnet2_aac.scoring.fense import fetch_fense_models
 
@@ -62,9 +63,9 @@ def install_java(home: Path, api: str = TEMURIN_API) -> None:
         shutil.rmtree(home / "java", ignore_errors=True)
     machine = {"x86_64": "x64"}.get(platform.machine(), platform.machine())
     try:
-        answer = requests.get(api, {"os": "linux", "architecture": machine, "image_type": "jre"}, timeout=60)
+        answer = get(f"{api}?{urlencode({'os': 'linux', 'architecture': machine, 'image_type': 'jre'})}")
         package = answer.json()[0]["binary"]["package"]
-    except (requests.RequestException, LookupError) as error:
+    except (AacError, requests.RequestException, LookupError) as error:
         raise AacError(
             "Java 11, which SPICE needs, could be had neither through conda nor from Adoptium. "
             f"Install any Java from 8 to {java.NEWEST_FOR_SPICE} and name it in JAVA_HOME"
