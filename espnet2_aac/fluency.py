@@ -1,11 +1,18 @@
 """FENSE's disfluency detector (Zhou et al., 2022), for mix-ups, reranking and scoring."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from espnet2_aac.errors import AacError, first_line
-from espnet2_aac.fileio.hub import fetch
+from espnet2_aac.fileio import hub_layouts
+from espnet2_aac.fileio.assets import Asset
+from espnet2_aac.fileio.hub import fetch, is_here
+from espnet2_aac.fileio.hub_tokenizer import load_tokenizer
 from espnet2_aac.settings.inference import FLUENCY_DETECTOR
 
 _RELEASES = "https://github.com/blmoistawinde/fense/releases/download/V0.1"
@@ -25,21 +32,65 @@ def detector_path(name: str = FLUENCY_DETECTOR) -> Path:
     return Path(os.environ.get("FENSE_DATA", default)).expanduser() / f"{name}.ckpt"
 
 
-def fetch_detector(name: str = FLUENCY_DETECTOR) -> Path:
-    from huggingface_hub import is_offline_mode
+def detector_asset(name: str = FLUENCY_DETECTOR) -> Asset:
+    """Its checkpoint. The two small parts that it takes from the hub are named inside that."""
 
+    def missing_bytes() -> int:
+        from espnet2_aac.fileio.download import remote_size
+
+        if detector_path(name).is_file() or name not in _SHA256:
+            return 0
+        with _published(name) as url:
+            return max(1, remote_size(url))
+
+    return Asset(name, detector_path(name).parent, missing_bytes, partial(fetch_detector, name))
+
+
+def fetch_detector(name: str = FLUENCY_DETECTOR) -> Path:
     from espnet2_aac.fileio.download import Remote, download
 
     path = detector_path(name)
     if path.is_file() or name not in _SHA256:
         return path
+    with _published(name) as url:
+        return download(Remote(url, f"sha256:{_SHA256[name]}"), path)
+
+
+@contextmanager
+def _published(name: str) -> Iterator[str]:
+    """A published detector's address. A failure inside says where to put the file."""
+    from huggingface_hub import is_offline_mode
+
     url = f"{_RELEASES}/{name}.ckpt"
     try:
         if is_offline_mode():
             raise AacError(f"HF_HUB_OFFLINE is set, so {url} is not fetched")
-        return download(Remote(url, f"sha256:{_SHA256[name]}"), path)
+        yield url
     except AacError as error:
+        path = detector_path(name)
         raise AacError(f"FENSE's fluency detector is missing: {error}. Save that file as {path}") from error
+
+
+def _fetch_encoder_parts(name: str) -> Path:
+    """FENSE's checkpoints date from when BERT's name had no owner. A cache may still hold it under that name."""
+    if re.fullmatch(r"bert-(base|large)-[\w-]+", name) and not is_here(name, hub_layouts.config_and_tokenizer):
+        name = f"google-bert/{name}"
+    return fetch(name, hub_layouts.config_and_tokenizer)
+
+
+def _untrained_classifier(config: Any) -> Any:
+    from aac_metrics.functional.fer import BERTFlatClassifier
+    from torch import nn
+    from transformers import AutoModel
+
+    class Classifier(BERTFlatClassifier):
+        def __init__(self) -> None:
+            nn.Module.__init__(self)  # the parent's would download BERT's weights, which the checkpoint replaces
+            self.encoder = AutoModel.from_config(config, trust_remote_code=False)
+            self.dropout = nn.Identity()
+            self.clf = nn.Linear(config.hidden_size, _OUTPUTS)
+
+    return Classifier().float().eval()
 
 
 class FluencyDetector:
@@ -48,18 +99,17 @@ class FluencyDetector:
     def __init__(self, name: str = FLUENCY_DETECTOR, device: str = "cpu") -> None:
         path = fetch_detector(name)
 
-        from aac_metrics.functional.fer import BERTFlatClassifier
-        from transformers import AutoTokenizer
+        from transformers import AutoConfig
 
         from espnet2_aac.fileio.weights import load_strictly, load_torch_file
 
         content = load_torch_file(path)
         if not {"model_type", "state_dict"} <= content.keys() or content.get("num_classes") != _OUTPUTS:
             raise AacError(f"{path}: not a FENSE detector: expected model_type, state_dict and 6 classes")
-        encoder = str(fetch(content["model_type"]))
+        encoder = _fetch_encoder_parts(content["model_type"])
+        self._tokenizer = load_tokenizer(encoder, content["model_type"])
         try:
-            self._classifier = BERTFlatClassifier(encoder, _OUTPUTS)
-            self._tokenizer = AutoTokenizer.from_pretrained(encoder)
+            self._classifier = _untrained_classifier(AutoConfig.from_pretrained(encoder, trust_remote_code=False))
         except (OSError, ValueError) as error:
             raise AacError(f"{path}: its encoder {encoder} cannot be loaded ({first_line(error)})") from error
         content["state_dict"].pop("encoder.embeddings.position_ids", None)  # older transformers saved it

@@ -10,6 +10,8 @@ import torch
 from hypothesis import settings
 
 from espnet2_aac.bin.main import main
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio import hub_layouts
 from espnet2_aac.fileio.hub import fetch
 from test.support import tiny
 from test.support.servers import ChatServer, serve
@@ -40,13 +42,39 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
-def hub_models():
-    """What the CPU recipes load, fetched once so that they can run offline."""
-    from espnet2_aac.store.tokenizer import CaptionTokenizer
+def _from_hub(source, layout):
+    """A real model's folder. The test is skipped only if the hub does not give it; a fault of ours fails."""
+    try:
+        return str(fetch(source, layout))
+    except AacError as error:
+        if not type(error.__cause__).__module__.startswith(("huggingface_hub", "httpx")):
+            raise
+        pytest.skip(f"needs {source} from the Hugging Face hub ({type(error.__cause__).__name__})")
 
-    CaptionTokenizer.from_pretrained("facebook/bart-base")
-    fetch(tiny.MINILM)
+
+@pytest.fixture(scope="session")
+def bart_tokenizer():
+    return _from_hub("facebook/bart-base", hub_layouts.tokenizer)
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return _from_hub(tiny.MINILM, hub_layouts.sentence_model)
+
+
+@pytest.fixture(scope="session")
+def whisper_tiny():
+    return _from_hub("openai/whisper-tiny", hub_layouts.audio_model)
+
+
+@pytest.fixture(scope="session")
+def t5_small():
+    return _from_hub("google-t5/t5-small", hub_layouts.text_model)
+
+
+@pytest.fixture(scope="session")
+def hub_models(bart_tokenizer, minilm):
+    """What the CPU recipes load, fetched once so that they can run offline."""
 
 
 @pytest.fixture(scope="session")

@@ -43,7 +43,7 @@ class Reference:
 
 
 @pytest.fixture(scope="module")
-def reference(shared, device):
+def reference(shared, device, bart_tokenizer):
     return Reference(shared / "reference", device)
 
 
@@ -126,7 +126,7 @@ def test_both_losses(reference):
         assert_close(ours, batch[name])
 
 
-def test_caption_embeddings(reference):
+def test_caption_embeddings(reference, minilm):
     embed = EMBEDDERS.build("sentence_transformers", {"model": MINILM}, reference.device)
     assert_close(embed(reference.values["batch"]["captions"]), reference.arrays["batch.caption_embeddings"])
 
@@ -139,7 +139,7 @@ def test_the_command_prints_the_reference_captions(reference, cli):
     assert out.splitlines() == expected
 
 
-def test_the_release_is_reranked_with_another_embedder(reference, cli):
+def test_the_release_is_reranked_with_another_embedder(reference, cli, minilm):
     options = "--model", reference.folder / "released", "--embedder", MINILM, "--no-fluency", "--json"
     line = json.loads(cli("caption", *options, reference.folder / "audio/dog.wav").out)
     assert "dog" in line["caption"]

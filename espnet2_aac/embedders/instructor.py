@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from espnet2_aac.embedders.sentence import load_sentence_model
+from espnet2_aac.embedders.sentence import SentenceEmbedder, load_sentence_model
 
 with warnings.catch_warnings(action="ignore"):  # it imports from paths that have since moved
     from InstructorEmbedding.instructor import INSTRUCTOR_Pooling, INSTRUCTOR_Transformer
@@ -28,6 +28,8 @@ class _InstructedEncoder:
 
 
 class Instructor:
+    assets = staticmethod(SentenceEmbedder.assets)
+
     def __init__(
         self, device: str, model: str = "hkunlp/instructor-xl", instruction: str = "Represent the audio caption: "
     ) -> None:

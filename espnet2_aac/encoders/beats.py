@@ -15,8 +15,9 @@ from torchaudio.compliance import kaldi
 
 from espnet2_aac.config import Conf
 from espnet2_aac.encoders.base import AudioEncoder, Augment, pad, unpad
-from espnet2_aac.encoders.beats_checkpoint import BeatsSizes, keep_blocks, read_beats
+from espnet2_aac.encoders.beats_checkpoint import BeatsSizes, beats_asset, keep_blocks, read_beats
 from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.assets import Asset
 from espnet2_aac.fileio.weights import load_strictly
 from espnet2_aac.kernels import Linear
 from espnet2_aac.settings.model import RELEASED_MODEL
@@ -62,6 +63,10 @@ class Beats(AudioEncoder):
         self.blocks = nn.ModuleList(_Block(sizes) for _ in range(layer))
         if state is not None:
             load_strictly(self, keep_blocks(state, layer), checkpoint)
+
+    @staticmethod
+    def assets(conf: Conf) -> list[Asset]:
+        return [] if conf["checkpoint"] is None else [beats_asset(conf["checkpoint"])]
 
     def output_size(self) -> int:
         return self.sizes.width

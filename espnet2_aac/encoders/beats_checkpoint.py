@@ -7,7 +7,9 @@ import torch
 
 from espnet2_aac.config import Conf
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.hub import fetch
+from espnet2_aac.fileio.assets import Asset
+from espnet2_aac.fileio.hub import fetch, hub_asset
+from espnet2_aac.fileio.hub_layouts import Selection
 from espnet2_aac.fileio.weights import State, load_torch_file, with_prefix
 from espnet2_aac.settings.model import RELEASE_FILES
 from espnet2_aac.validation import require
@@ -49,9 +51,17 @@ class BeatsSizes:
         require(self.width % self.position_groups == 0, "width must be a multiple of position_groups")
 
 
+def _layout(files: Selection) -> None:
+    files.need(RELEASE_FILES)
+
+
+def beats_asset(source: str) -> Asset:
+    return hub_asset(source, _layout)
+
+
 def read_beats(source: str) -> tuple[BeatsSizes, State]:
     """The sizes and weights in a checkpoint file, a release folder or a hub id."""
-    path = fetch(source, RELEASE_FILES)
+    path = fetch(source, _layout)
     path = path / "pytorch_model.bin" if path.is_dir() else path
     content = load_torch_file(path)
     if "cfg" in content and "model" in content:

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from espnet2_aac.config import Conf
 from espnet2_aac.encoders.base import AudioEncoder, pad, unpad
 from espnet2_aac.errors import AacError, first_line, listing
-from espnet2_aac.fileio.hub import fetch
+from espnet2_aac.fileio import hub_layouts
+from espnet2_aac.fileio.assets import Asset
+from espnet2_aac.fileio.hub import fetch, hub_asset
 
 _AST = "audio-spectrogram-transformer"
 _EXTRACTORS = {
@@ -61,6 +63,11 @@ class TransformersEncoder(AudioEncoder):
         elif self.config.model_type == _AST:
             self.window = 400 + (self.config.max_length - 1) * 160
             self.bands = (self.config.num_mel_bins - self.config.patch_size) // self.config.frequency_stride + 1
+
+    @staticmethod
+    def assets(conf: Conf) -> list[Asset]:
+        needed = conf["model"] is not None and conf["described"] is None
+        return [hub_asset(conf["model"], hub_layouts.audio_model)] if needed else []
 
     def output_size(self) -> int:
         return self.config.hidden_size
@@ -129,7 +136,7 @@ def _check_type(model_type: object, where: str) -> None:
 
 
 def _from_pretrained(source: str) -> tuple[Any, Any]:
-    folder = fetch(source)
+    folder = fetch(source, hub_layouts.audio_model)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         _check_type(config.model_type, source)

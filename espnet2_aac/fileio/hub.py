@@ -1,46 +1,29 @@
-"""Models and data sets from a local path or from the Hugging Face hub."""
+"""Models and data sets from a local path, or file by file from the Hugging Face hub.
+
+No repository is ever listed, since mirrors do not all serve that. A layout names the files instead.
+"""
 
 import logging
 import re
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from espnet2_aac.errors import AacError, first_line
+from espnet2_aac.fileio.assets import Asset
+from espnet2_aac.fileio.formats import parse_json
+from espnet2_aac.fileio.hub_layouts import Choice, Layout, Selection
+from espnet2_aac.progress import progress
 
 logger = logging.getLogger(__name__)
 
-_OTHER_FRAMEWORKS = ["*.onnx", "onnx/*", "openvino/*", "*.h5", "*.msgpack", "*.ot", "*.md", ".gitattributes"]
-_PICKLED_WEIGHTS = ["pytorch_model*"]
 _FILE_SUFFIXES = (".pt", ".pth", ".zip", ".json", ".ckpt", ".bin")
-
-_deferring = ContextVar("deferring", default=False)
-
-
-class DownloadDeferred(Exception):
-    """Something is not here yet, but can be had."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-
-@contextmanager
-def defer_downloads() -> Iterator[None]:
-    """Inside, a download raises `DownloadDeferred`, so that stage 1 can find every problem first."""
-    token = _deferring.set(True)
-    try:
-        yield
-    finally:
-        _deferring.reset(token)
+_QUICK_SECONDS = 5  # for a question that a usable cache can do without
 
 
 def announce(what: str, size: int) -> None:
-    if _deferring.get():
-        raise DownloadDeferred(size)
     logger.info("Downloading %s (%s)", what, format_size(size) if size else "size unknown")
 
 
@@ -54,70 +37,217 @@ def format_size(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
-def fetch(source: str, files: Sequence[str] | None = None, repo_type: str = "model") -> Path:
-    """`source` if it exists, else the hub's snapshot of that id. A cached one needs no network.
-
-    `files` are patterns of the only files wanted.
-    """
-    local = Path(source).expanduser()
-    if local.exists():
+def fetch(source: str, layout: Layout, repo_type: str = "model") -> Path:
+    """`source` if it exists, else the cache's folder for that hub id. Once fetched, it needs no network."""
+    if local := _local(source):
         return local
-    if not _is_hub_id(source):
-        raise AacError(f"{source}: no such file or folder")
+    with _explaining(source, repo_type):
+        if cached := _from_cache(source, layout, repo_type):
+            if cached.unsure:
+                _settle(source, layout, repo_type, cached.folder, tuple(cached.unsure))
+            return cached.folder
+        return _OnHub(source, repo_type).download(layout)
+
+
+def is_here(source: str, layout: Layout, repo_type: str = "model") -> bool:
+    """Asks no server."""
+    return Path(source).expanduser().exists() or (_is_hub_id(source) and bool(_from_cache(source, layout, repo_type)))
+
+
+def hub_asset(source: str, layout: Layout, repo_type: str = "model") -> Asset:
+    def missing_bytes() -> int:
+        with _explaining(source, repo_type):
+            if _local(source) or _from_cache(source, layout, repo_type):
+                return 0
+            layout(files := _OnHub(source, repo_type))
+            return max(1, files.missing_bytes)
+
+    return Asset(source, cache_dir(), missing_bytes, partial(fetch, source, layout, repo_type))
+
+
+class _Lacking(Exception):
+    """A file that the layout needs is not there."""
+
+
+class _Repository(Selection):
+    def __init__(self, source: str, repo_type: str, commit: str | None = None) -> None:
+        self._source, self._repo_type, self._commit = source, repo_type, commit
+
+    def need(self, *choices: Choice, folder: str = "") -> Choice:
+        for choice in choices:
+            names = [_join(folder, name) for name in ([choice] if isinstance(choice, str) else choice)]
+            if all(map(self._has, names)):
+                self._pick(names)
+                return choice
+        wanted = (choice if isinstance(choice, str) else " with ".join(choice) for choice in choices)
+        raise _Lacking(f"it has no {_join(folder, ' or '.join(wanted))}")
+
+    def read(self, name: str, folder: str = "") -> Any:
+        self.need(name, folder=folder)
+        path = self._path(_join(folder, name))
+        return parse_json(path.read_bytes(), path)
+
+    def _look_up(self, name: str) -> object:
+        """The cached file's path, None if the cache knows nothing, or else a sign that the hub has no such file."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self._source, name, revision=self._commit, repo_type=self._repo_type)
+
+    def _has(self, name: str) -> bool:
+        return isinstance(self._look_up(name), str)
+
+    def _path(self, name: str) -> Path:
+        return Path(str(self._look_up(name)))
+
+    def _pick(self, names: list[str]) -> None:
+        self._picked = names[0]
+
+    @property
+    def folder(self) -> Path:
+        return self._path(self._picked).parents[self._picked.count("/")]
+
+
+class _InCache(_Repository):
+    def __init__(self, source: str, repo_type: str) -> None:
+        super().__init__(source, repo_type)
+        self.unsure: list[str] = []  # optional files that the hub was never asked for
+
+    def optional(self, *choices: str, folder: str = "") -> None:
+        found = {name: self._look_up(_join(folder, name)) for name in choices}
+        if None in found.values() and not any(isinstance(path, str) for path in found.values()):
+            self.unsure.append(_join(folder, choices[0]))
+
+
+class _OnHub(_Repository):
+    def __init__(self, source: str, repo_type: str, commit: str | None = None, seconds: float | None = None) -> None:
+        super().__init__(source, repo_type, commit)
+        self._seconds = seconds
+        self._sizes: dict[str, int | None] = {}  # None: the hub has no such file
+        self._wanted: dict[str, int] = {}
+        self._absent: list[str] = []
+
+    @property
+    def missing_bytes(self) -> int:
+        return sum(size for name, size in self._wanted.items() if not isinstance(self._look_up(name), str))
+
+    def optional(self, *choices: str, folder: str = "") -> None:
+        try:
+            self.need(*choices, folder=folder)
+        except _Lacking:
+            self._absent += [_join(folder, name) for name in choices]
+
+    def download(self, layout: Layout) -> Path:
+        layout(self)
+        if size := self.missing_bytes:
+            announce(self._source, size)
+        # The largest file is one that is needed. It comes last, so that a broken download never looks whole.
+        for name in sorted(self._wanted, key=self._wanted.__getitem__):
+            self._path(name)
+        # The hub's client keeps these marks itself, but only where a 404 names its commit, as a mirror's may not.
+        with suppress(OSError):  # a cache may be read-only
+            for name in self._absent:
+                mark = self.folder.parents[1] / ".no_exist" / self.folder.name / name
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+        return self.folder
+
+    def _has(self, name: str) -> bool:
+        if name not in self._sizes:
+            self._sizes[name] = self._ask(name)
+        return self._sizes[name] is not None
+
+    def _ask(self, name: str, patiently: bool = False) -> int | None:
+        import huggingface_hub as hub
+        from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+
+        url = hub.hf_hub_url(self._source, name, repo_type=self._repo_type, revision=self._commit)
+        seconds = self._seconds or hub.constants.HF_HUB_ETAG_TIMEOUT
+        try:
+            return hub.get_hf_file_metadata(url, timeout=seconds, retry_on_errors=patiently).size or 0
+        except (RepositoryNotFoundError, RevisionNotFoundError):
+            raise
+        except HfHubHTTPError as error:
+            status = error.response.status_code
+            if status == 404:
+                return None
+            # A busy hub is waited for. One that cannot be reached is not, which the client's patience would include.
+            if (status == 429 or status >= 500) and not (patiently or self._seconds):
+                return self._ask(name, patiently=True)
+            raise
+
+    def _pick(self, names: list[str]) -> None:
+        super()._pick(names)
+        self._wanted |= {name: self._sizes[name] or 0 for name in names}
+
+    def _path(self, name: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        def bar(**options: Any) -> Any:
+            shown = {key: options[key] for key in ("total", "initial") if key in options}
+            return progress(None, PurePosixPath(name).name, unit="B", unit_scale=True, **shown)
+
+        options: dict[str, Any] = {"repo_type": self._repo_type, "revision": self._commit, "tqdm_class": bar}
+        path = Path(hf_hub_download(self._source, name, **options))
+        self._commit = path.parents[name.count("/")].name  # every file is of the first one's commit
+        return path
+
+
+def _from_cache(source: str, layout: Layout, repo_type: str) -> _InCache | None:
     try:
-        return cached(source, files, repo_type) or _download(source, files, repo_type)
-    except DownloadDeferred:
+        layout(files := _InCache(source, repo_type))
+    except _Lacking:
+        return None
+    return files
+
+
+@cache  # once a process
+def _settle(source: str, layout: Layout, repo_type: str, folder: Path, unsure: tuple[str, ...]) -> None:
+    """Completes a cache that another program filled. It has all that is needed, so the hub may stay silent."""
+    try:
+        _OnHub(source, repo_type, folder.name, _QUICK_SECONDS).download(layout)
+    except Exception as error:  # as in _explaining
+        logger.warning(
+            "%s: using the cached files. If the hub also has %s, they are incomplete; it could not be asked (%s)",
+            *(source, " or ".join(unsure), _cause(error)),
+        )
+
+
+@contextmanager
+def _explaining(source: str, repo_type: str) -> Iterator[None]:
+    try:
+        yield
+    except AacError:
         raise
+    except _Lacking as error:
+        raise AacError(f"{source}: not the kind of {repo_type} that is needed here: {error}") from error
     except Exception as error:  # the hub's own errors and those of its HTTP client share no base class
         if isinstance(error, OSError) and error.errno:
             raise
-        cause = first_line(error)[:80].strip(" .").removesuffix(": None")
         raise AacError(
-            f"{source}: neither a local path nor to be had from the Hugging Face hub ({cause}). Check the name, or "
-            f"run 'hf download {source} --repo-type {repo_type} --local-dir DIR' where that works, and name the folder"
+            f"{source}: neither a local path nor to be had from the Hugging Face hub ({_cause(error)}). Check the "
+            f"name, or run 'hf download {source} --repo-type {repo_type} --local-dir DIR' where that works, and name "
+            "the folder"
         ) from error
 
 
-def cached(source: str, files: Sequence[str] | None = None, repo_type: str = "model") -> Path | None:
-    """The snapshot in the local cache. The hub's client refuses one whose download did not finish."""
-    attempts = [([], list(files))] if files else [([], _PICKLED_WEIGHTS), (_PICKLED_WEIGHTS, ["*.safetensors"])]
-    for ignore, wanted in attempts if _is_hub_id(source) else ():
-        with suppress(OSError):
-            folder = Path(_snapshot(source, files, repo_type, ignore, local_files_only=True))
-            if any(any(folder.glob(pattern)) for pattern in wanted):
-                return folder
+def _cause(error: Exception) -> str:
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    if isinstance(error, OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set"
+    return first_line(error)[:80].strip(" .").removesuffix(": None")
+
+
+def _local(source: str) -> Path | None:
+    if (path := Path(source).expanduser()).exists():
+        return path
+    if not _is_hub_id(source):
+        raise AacError(f"{source}: no such file or folder")
     return None
 
 
-def _download(source: str, files: Sequence[str] | None, repo_type: str) -> Path:
-    import huggingface_hub as hub
-    from tqdm import tqdm
-
-    # Pickled weights are fetched only where there are no safetensors.
-    names = hub.list_repo_files(source, repo_type=repo_type)
-    has_both = not files and any(re.fullmatch(r"[^/]+\.safetensors", name) for name in names)
-    snapshot = partial(_snapshot, source, files, repo_type, _PICKLED_WEIGHTS if has_both else [])
-    announce(source, sum(file.file_size or 0 for file in snapshot(dry_run=True) if file.will_download))
-    with ExitStack() as bars:
-
-        class Bar(tqdm):
-            """The hub's client leaves its own bars open, and our next message would land in their line."""
-
-            def __init__(self, **options: Any) -> None:
-                options.update(leave=False, disable=not sys.stderr.isatty())
-                super().__init__(**options)
-                bars.callback(self.close)
-
-        return Path(snapshot(tqdm_class=Bar))
-
-
-def _snapshot(source: str, files: Sequence[str] | None, repo_type: str, ignore: list[str], **options: Any) -> Any:
-    import huggingface_hub as hub
-
-    wanted = list(files) if files else None
-    return hub.snapshot_download(
-        source, repo_type=repo_type, allow_patterns=wanted, ignore_patterns=_OTHER_FRAMEWORKS + ignore, **options
-    )
+def _join(folder: str, name: str) -> str:
+    return str(PurePosixPath(folder, name))
 
 
 def _is_hub_id(source: str) -> bool:

@@ -1,10 +1,10 @@
 """Where FENSE's two models are. Scoring never starts their download by itself."""
 
 import os
-from pathlib import Path
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.hub import cached, fetch
+from espnet2_aac.fileio import hub_layouts
+from espnet2_aac.fileio.hub import fetch, is_here
 from espnet2_aac.fluency import FluencyDetector, detector_path
 from espnet2_aac.scoring.java import INSTALL_COMMAND
 
@@ -19,15 +19,15 @@ def detector_obstacle() -> str | None:
 
 def sentence_model_obstacle() -> str | None:
     source = sentence_model()
-    if Path(source).exists() or cached(source):
+    if is_here(source, hub_layouts.sentence_model):
         return None
     return f"FENSE's model {source} is not downloaded; run '{INSTALL_COMMAND}'"
 
 
 def fetch_fense_models() -> None:
     problems = []
-    # Loading the detector also fetches the BERT that it names.
-    for get in FluencyDetector, lambda: fetch(sentence_model()):
+    # Loading the detector also fetches the config and tokenizer of the BERT that it names.
+    for get in FluencyDetector, lambda: fetch(sentence_model(), hub_layouts.sentence_model):
         try:
             get()
         except AacError as error:

@@ -3,17 +3,27 @@
 from pathlib import Path
 
 from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.assets import Asset
 from espnet2_aac.fileio.fingerprint import file_digest
-from espnet2_aac.fileio.hub import fetch
+from espnet2_aac.fileio.hub import fetch, hub_asset
+from espnet2_aac.fileio.hub_layouts import Selection
 from espnet2_aac.settings.model import RELEASE_FILES
 from espnet2_aac.store.card import CARD_FILE, read_card
 
 PACKED_FILE = "model.zip"
 
 
+def _layout(files: Selection) -> None:
+    files.need(PACKED_FILE, RELEASE_FILES)
+
+
+def model_asset(source: str) -> Asset:
+    return hub_asset(source, _layout)
+
+
 def locate_model(source: str | Path) -> Path:
     """A zip, the weights in a training folder, or the release's `pytorch_model.bin`."""
-    path = fetch(str(source), (*RELEASE_FILES, PACKED_FILE))
+    path = fetch(str(source), _layout)
     if path.is_file():
         if path.suffix == ".pth" and not (path.parent / CARD_FILE).is_file():
             raise AacError(f"{path}: a checkpoint needs the {CARD_FILE} of its training folder beside it")

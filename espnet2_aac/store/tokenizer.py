@@ -6,10 +6,15 @@ from typing import Self
 from tokenizers import Tokenizer
 
 from espnet2_aac.errors import AacError, first_line
-from espnet2_aac.fileio.hub import fetch
+from espnet2_aac.fileio import hub_layouts
+from espnet2_aac.fileio.assets import Asset
+from espnet2_aac.fileio.hub import fetch, hub_asset
+from espnet2_aac.fileio.hub_tokenizer import load_tokenizer
 from espnet2_aac.text import normalize_caption
 
-_FILES = ("config.json", "tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json")
+
+def tokenizer_asset(source: str) -> Asset:
+    return hub_asset(source, hub_layouts.tokenizer)
 
 
 class CaptionTokenizer:
@@ -25,14 +30,7 @@ class CaptionTokenizer:
 
     @classmethod
     def from_pretrained(cls, source: str) -> Self:
-        folder = fetch(source, _FILES)
-
-        from transformers import AutoTokenizer
-
-        try:
-            loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise AacError(f"{source}: not a tokenizer ({first_line(error)})") from error
+        loaded = load_tokenizer(fetch(source, hub_layouts.tokenizer), source)
         if loaded.eos_token_id is None or loaded.pad_token_id in (None, loaded.eos_token_id):
             raise AacError(f"{source}: the tokenizer needs an end token and another one for padding")
         return cls(loaded.backend_tokenizer.to_str(), loaded.eos_token_id, loaded.pad_token_id)

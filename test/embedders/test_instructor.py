@@ -6,7 +6,6 @@ from sentence_transformers.sentence_transformer import modules
 
 from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.hub import fetch
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.store.card import EmbedderCard
 from espnet2_aac.store.scorers import load_embedder
@@ -14,9 +13,9 @@ from espnet2_aac.store.scorers import load_embedder
 CAPTIONS = ["rain falls on a tin roof while thunder rolls far away", "a dog barks", "someone whistles a tune"]
 
 
-def test_equals_sentence_transformers_with_the_prompt_left_out_of_the_mean(tmp_path, device):
+def test_equals_sentence_transformers_with_the_prompt_left_out_of_the_mean(tmp_path, device, t5_small):
     torch.manual_seed(0)
-    t5 = modules.Transformer(str(fetch("google-t5/t5-small")))
+    t5 = modules.Transformer(t5_small)
     dense = modules.Dense(512, 24, bias=False, activation_function=torch.nn.Identity())
     model = SentenceTransformer(modules=[t5, modules.Pooling(512), dense, modules.Normalize()], device="cpu")
     model.save(str(tmp_path), create_model_card=False)  # like a local copy of INSTRUCTOR, it would pool the prompt too

@@ -57,8 +57,8 @@ def test_step_t_gets_position_row_t_plus_2_after_the_mean_is_taken():
     torch.testing.assert_close(encoded.embedding, model.embedding_head(steps.mean(dim=1)))
 
 
-def test_a_target_has_no_bos_and_no_leading_space_and_ends_in_eos():
-    tokenizer = CaptionTokenizer.from_pretrained("facebook/bart-base")
+def test_a_target_has_no_bos_and_no_leading_space_and_ends_in_eos(bart_tokenizer):
+    tokenizer = CaptionTokenizer.from_pretrained(bart_tokenizer)
     assert tokenizer.encode(" A dog, barks!") == [102, 2335, 2003, 2258, 2]
     assert (tokenizer.vocab_size, tokenizer.pad_id) == (50265, 1)
 

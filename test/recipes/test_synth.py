@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 
-from espnet2_aac.fileio.hub import fetch
 from test.support import shell, tiny
 
 pytestmark = pytest.mark.slow
@@ -38,8 +37,7 @@ def test_the_readmes_commands_run_and_the_model_learns_the_sounds(hub_models, tm
     assert subprocess.run(status, cwd=tiny.ROOT, capture_output=True, check=False).stdout == before
 
 
-def test_other_encoders_need_only_another_config(hub_models, work):
-    fetch("openai/whisper-tiny")
+def test_other_encoders_need_only_another_config(hub_models, whisper_tiny, work):
     for name in "cnn14", "whisper":
         config = str(tiny.ROOT / f"egs2/synth/aac1/conf/train_{name}.yaml")
         assert work.run(

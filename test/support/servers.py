@@ -24,7 +24,7 @@ def serve(respond):
         def do_GET(self):
             respond(self, self.rfile.read(int(self.headers.get("Content-Length", 0))))
 
-        do_POST = do_GET
+        do_POST = do_HEAD = do_GET
 
         def send(self, status, body, headers=(), cut=None):
             data = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -34,7 +34,7 @@ def serve(respond):
                 for name, value in {"Content-Type": kind, "Content-Length": len(data), **dict(headers)}.items():
                     self.send_header(name, str(value))
                 self.end_headers()
-                self.wfile.write(data[:cut])
+                self.wfile.write(b"" if self.command == "HEAD" else data[:cut])
             self.close_connection = cut is not None
 
         def log_message(self, *_):
