@@ -1,5 +1,6 @@
 """One adapter for transformers' audio encoders: Whisper, AST, and wav2vec 2.0 with its relatives."""
 
+import copy
 import math
 from typing import Any
 
@@ -50,7 +51,8 @@ class TransformersEncoder(AudioEncoder):
             whole, self.extractor = _from_pretrained(model)
         else:
             raise AacError("encoder_conf of 'transformers': 'model' is required: a hub id or a folder")
-        self.config = whole.config
+        self.config = copy.deepcopy(whole.config)  # as published: it is part of the encoder's digest
+        _keep_every_block(whole)
         self.network = whole.encoder if self.config.model_type == "whisper" else whole
         self.sample_rate = self.extractor.sampling_rate
         self.layer, self.pad_to_window = layer, pad_to_window
@@ -128,6 +130,14 @@ class TransformersEncoder(AudioEncoder):
                 self.config, "do_stable_layer_norm", False
             ):
                 stack.layer_norm = nn.Identity()
+
+
+def _keep_every_block(model: nn.Module) -> None:
+    """LayerDrop skips blocks at random in training. They get no gradient then, which DDP refuses."""
+    for module in model.modules():
+        for holder in module, getattr(module, "config", None):
+            if hasattr(holder, "layerdrop"):
+                holder.layerdrop = 0.0  # type: ignore[union-attr]
 
 
 def _check_type(model_type: object, where: str) -> None:
