@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from espnet2_aac.errors import AacError
@@ -11,7 +12,7 @@ from espnet2_aac.fileio.fingerprint import Fingerprint, digest, file_digest, sig
 from espnet2_aac.fluency import FluencyDetector
 from espnet2_aac.mixup.mixups import MIXUPS_FILE, Mixup, write_mixup_dir
 from espnet2_aac.mixup.pairs import Pairs
-from espnet2_aac.mixup.published import locate_published, read_published
+from espnet2_aac.mixup.published import locate_published, locate_rejected, read_published
 from espnet2_aac.mixup.rule import join_by_rule
 from espnet2_aac.progress import progress
 from espnet2_aac.recipe.experiment import Experiment
@@ -24,6 +25,15 @@ logger = logging.getLogger(__name__)
 _SEED = 0
 
 
+@cache  # once a process
+def _warn_of_unused(rejected: Path, folder: Path) -> None:
+    logger.warning(
+        "%s was made without the authors' list of rejected mix-ups, %s, and is kept. "
+        "To leave those out and train again, delete that folder",
+        *(folder, rejected.name),
+    )
+
+
 @dataclass(frozen=True)
 class Mixups(Fingerprinted):
     experiment: Experiment
@@ -34,10 +44,19 @@ class Mixups(Fingerprinted):
         if not experiment.mixup_sets:
             return {}
         clips = [(clip.id, clip.name, clip.captions) for clip in self._clips()]
-        published = experiment.mixup_source == "published" and file_digest(locate_published(experiment.mixup_file))
-        source = published, experiment.llm and self._replies_file(experiment.llm).name
+        published = locate_published(experiment.mixup_file) if experiment.mixup_source == "published" else None
+        source = (
+            published is not None and file_digest(published),
+            experiment.llm and self._replies_file(experiment.llm).name,
+        )
         value = digest(experiment.train_set, clips, experiment.mixup_count, source, signature(self._detector))
-        return {"": Fingerprint(self._folder, "mixups", value, (MIXUPS_FILE, "captions"))}
+        fingerprint = Fingerprint(self._folder, "mixups", value, (MIXUPS_FILE, "captions"))
+        if published and (rejected := locate_rejected(published)):
+            # The list can arrive by itself, with a download. That alone must not cost a trained model.
+            if not fingerprint.is_current():
+                return {"": replace(fingerprint, value=digest(value, file_digest(rejected)))}
+            _warn_of_unused(rejected, self._folder)
+        return {"": fingerprint}
 
     def require(self) -> None:
         if self.pending():
