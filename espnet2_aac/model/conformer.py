@@ -1,6 +1,10 @@
-"""The Conformer postencoder: transformers' `Wav2Vec2ConformerEncoder`, made blind to padding."""
+"""The Conformer postencoder: the modules of transformers' `Wav2Vec2ConformerEncoder`, with padding masked.
 
-from contextlib import ExitStack
+Its own forward pass lets padding into the depthwise convolution. In ours, a clip's result in evaluation mode does
+not depend on its batch. In training, BatchNorm's statistics count the padded frames too, as the authors' do.
+"""
+
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import Wav2Vec2ConformerConfig
@@ -36,7 +40,7 @@ class Conformer(nn.Module):
             hidden_act="swish",
             conv_depthwise_kernel_size=kernel_size,
             position_embeddings_type="relative",
-            max_source_positions=512,  # its table grows on demand
+            max_source_positions=512,  # longer inputs get a table of their own
             hidden_dropout=dropout,
             activation_dropout=dropout,
             attention_dropout=dropout,
@@ -48,21 +52,29 @@ class Conformer(nn.Module):
         )
         self.encoder = Wav2Vec2ConformerEncoder(config)
         del self.encoder.pos_conv_embed  # never called, and DDP would wait for its gradient
-        # As a buffer, the table would be broadcast by DDP, though it may have grown on one device only.
-        table = self.encoder.embed_positions.pe
-        del self.encoder.embed_positions.pe
-        self.encoder.embed_positions.pe = table.clone()
         init_weights(self)
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """(B, T, width) to the same."""
-        mask = length_mask(lengths, x.size(1))
+        real = length_mask(lengths, x.size(1))
+        x = self.encoder.dropout(x.masked_fill(~real[..., None], 0))
+        positions = self._positions(x)
+        for layer in self.encoder.layers:
+            x = x + 0.5 * layer.ffn1(layer.ffn1_layer_norm(x))
+            attended, _ = layer.self_attn(layer.self_attn_layer_norm(x), real[:, None, None], positions)
+            x = x + layer.self_attn_dropout(attended)
+            x = x + _convolve(layer.conv_module, x, real)
+            x = layer.final_layer_norm(x + 0.5 * layer.ffn2(layer.ffn2_layer_norm(x)))
+        return self.encoder.layer_norm(x), lengths
 
-        def zero_padding(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            return inputs[0] * mask[:, None]
+    def _positions(self, x: Tensor) -> Tensor:
+        """(1, 2T − 1, width). The module's own forward would store a longer table, which threads and DDP share."""
+        table = self.encoder.embed_positions.extend_pe(x, self.encoder.embed_positions.pe)
+        middle = table.size(1) // 2
+        return table[:, middle - x.size(1) + 1 : middle + x.size(1)]
 
-        with ExitStack() as hooks:  # the attention mask does not reach the depthwise convolution
-            for layer in self.encoder.layers:
-                hooks.enter_context(layer.conv_module.depthwise_conv.register_forward_pre_hook(zero_padding))
-            # The encoder zeroes its input's padding in place.
-            return self.encoder(x.clone(), attention_mask=mask).last_hidden_state, lengths
+
+def _convolve(module: Any, x: Tensor, real: Tensor) -> Tensor:
+    x = module.glu(module.pointwise_conv1(module.layer_norm(x).transpose(1, 2)))
+    x = module.activation(module.batch_norm(module.depthwise_conv(x * real[:, None])))
+    return module.dropout(module.pointwise_conv2(x)).transpose(1, 2)

@@ -63,6 +63,14 @@ def test_a_target_has_no_bos_and_no_leading_space_and_ends_in_eos(bart_tokenizer
     assert (tokenizer.vocab_size, tokenizer.pad_id) == (50265, 1)
 
 
+@pytest.mark.parametrize("steps", [7, 600])
+@torch.no_grad()
+def test_the_conformer_equals_transformers_own_forward_pass(steps):
+    conformer, x = tiny.caption_model().postencoder, torch.randn(1, steps, 16)
+    ours = conformer(x, torch.tensor([steps]))[0]
+    torch.testing.assert_close(ours, conformer.encoder(x).last_hidden_state, atol=1e-5, rtol=0)
+
+
 def test_no_buffer_grows_with_the_clip_since_ddp_broadcasts_them():
     conformer = tiny.caption_model().postencoder
     shapes = [buffer.shape for buffer in conformer.buffers()]
