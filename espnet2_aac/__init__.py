@@ -8,6 +8,10 @@ _PUBLIC = {
     "AacError": "espnet2_aac.errors",
     "AudioEncoder": "espnet2_aac.encoders.base",
     "Captioner": "espnet2_aac.captioner",
+    "Decoder": "espnet2_aac.model.decoder",
+    "Stepper": "espnet2_aac.model.stepper",
+    "Vocabulary": "espnet2_aac.settings.model",
+    "check_decoder": "espnet2_aac.model.contract",
     "check_encoder": "espnet2_aac.encoders.contract",
 }
 __all__ = list(_PUBLIC)

@@ -2,7 +2,8 @@
 
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ type Conf = dict[str, Any]
 _MAX_YAML_BYTES = 1 << 20
 _MAX_VALUES = 100_000  # with aliases written out
 _MAX_DEPTH = 30
+_KEYS = re.compile(r"[\w.]+:\w+|[^.]+")  # the dots of package.module:Class part no keys
 
 
 class _Loader(yaml.SafeLoader):
@@ -87,7 +89,7 @@ def merge(base: Conf, changes: Conf) -> Conf:
     """`changes` laid over `base`. Naming another component drops the old one's `<name>_conf`."""
     merged = dict(base)
     for key, value in changes.items():
-        if key in base and str(base[key]).lower() != str(value).lower():
+        if key in base and not isinstance(value, dict | list) and str(base[key]).lower() != str(value).lower():
             merged.pop(f"{key}_conf", None)
     for key, value in changes.items():
         both_mappings = isinstance(value, dict) and isinstance(merged.get(key), dict)
@@ -121,19 +123,22 @@ def parse_overrides(text: str, where: str, free_text: Collection[str] = ()) -> C
         if name in free_text:
             conf[name] = " ".join(values)
         elif name.endswith("_conf"):
-            for value in values:
-                conf = merge(conf, {name: _parse_nested(value, f"{where}: --{name}")})
+            conf = merge(conf, {name: parse_assignments(values, f"{where}: --{name}")})
         else:
             parsed = [_parse_yaml(value, where) for value in values]
             conf[name] = parsed if len(parsed) > 1 else parsed[0]
     return conf
 
 
+def parse_assignments(words: Iterable[str], where: str) -> Conf:
+    """Each word is `a.b=1` or `{a: {b: 1}}`."""
+    return reduce(merge, (_parse_nested(word, where) for word in words), {})
+
+
 def _parse_nested(word: str, where: str) -> Conf:
-    """`a.b=1` or `{a: {b: 1}}`."""
     keys, equals, text = word.partition("=")
     value = _parse_yaml(text if equals else word, where)
-    for key in reversed(keys.split(".") if equals else []):
+    for key in reversed(_KEYS.findall(keys) if equals else []):
         value = {key: value}
     if not isinstance(value, dict):
         raise AacError(f"{where} takes key=value, not {word!r}")

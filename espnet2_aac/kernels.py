@@ -22,3 +22,10 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+def use_fast_linear(module: nn.Module) -> None:
+    """Turn the plain Linear layers in another library's module into ours. They keep their parameters."""
+    for layer in module.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = Linear

@@ -11,7 +11,6 @@ from scipy.stats import chisquare
 from espnet2_aac.decode.beam import beam_search
 from espnet2_aac.decode.filters import ban_tokens, nucleus
 from espnet2_aac.decode.sampling import sample
-from espnet2_aac.decode.stepper import Stepper
 from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders.base import build_encoder, extract_features, pad
 from espnet2_aac.fileio.audio import read_audio
@@ -39,7 +38,7 @@ class Reference:
 
     def teacher_force(self, encoded, captions):
         texts = [torch.tensor(self.trained.tokenizer.encode(text), device=self.device) for text in captions]
-        return self.decoder(encoded.memory, encoded.lengths, *pad(texts))
+        return self.decoder.teacher_force(encoded.memory, encoded.lengths, *pad(texts))
 
 
 @pytest.fixture(scope="module")
@@ -81,10 +80,10 @@ def test_mean_log_probabilities(reference, clip):
 @torch.no_grad()
 def test_sampling_distributions(reference, clip):
     for case in reference.values["clips"][clip]["next_token"]:
-        stepper = Stepper(reference.decoder, reference.encode(clip), 1, 30)
+        stepper = reference.decoder.start(reference.encode(clip))
         log_probs = stepper.log_probs()
         for token in case["prefix"][1:]:
-            stepper.extend(*torch.tensor([[0], [token]], device=reference.device))
+            stepper.extend(*torch.tensor([[0], [token]]))
             log_probs = stepper.log_probs()
         ban_tokens(log_probs, stepper.tokens, 2, SampleConf())
         tokens, probabilities = (row[0].tolist() for row in nucleus(log_probs, SampleConf()))
@@ -95,7 +94,7 @@ def test_sampling_distributions(reference, clip):
 def test_sampled_tokens_follow_the_reference_distributions(reference):
     tested = 0
     for clip, sequences in zip(
-        CLIPS, sample(reference.decoder, reference.encode(*CLIPS), SampleConf(4000), range(7)), strict=True
+        CLIPS, sample(reference.decoder.start(reference.encode(*CLIPS)), SampleConf(4000), range(7)), strict=True
     ):
         for case in reference.values["clips"][clip]["next_token"]:
             prefix, drawn = tuple(case["prefix"][1:]), Counter()
@@ -111,7 +110,7 @@ def test_sampled_tokens_follow_the_reference_distributions(reference):
 
 
 def test_beam_search_gives_the_same_tokens(reference):
-    found = beam_search(reference.decoder, reference.encode(*CLIPS), BeamConf())
+    found = beam_search(reference.decoder.start(reference.encode(*CLIPS)), BeamConf())
     assert [[2, *best.tokens] for best, *_ in found] == [reference.values["clips"][clip]["beam_ids"] for clip in CLIPS]
 
 
@@ -155,7 +154,7 @@ def test_a_release_of_other_depths_loads(reference, tmp_path):
     )
     (tmp_path / "config.json").write_bytes((reference.folder / "released/config.json").read_bytes())
     card = load_model(tmp_path).card
-    assert (card.architecture.decoder_conf.layers, card.architecture.postencoder_conf["layers"]) == (1, 1)
+    assert (card.architecture.decoder_conf["layers"], card.architecture.postencoder_conf["layers"]) == (1, 1)
     assert (card.encoder.conf["sizes"]["layers"], card.embedder) == (11, None)
 
 

@@ -1,10 +1,9 @@
 """Test an audio encoder against the contract: shapes, lengths, padding, and staying unchanged while frozen."""
 
-import shlex
 from collections.abc import Sequence
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.config import parse_overrides
+from espnet2_aac.config import parse_assignments
 
 
 @command()
@@ -13,7 +12,7 @@ def main(words: Sequence[str] | None = None) -> None:
     parser.add_argument("name", metavar="NAME", help="a built-in, an entry point, or package.module:Class")
     parser.add_argument("conf", nargs="*", metavar="KEY=VALUE", help="its encoder_conf")
     args = parser.parse_args(words)
-    conf = parse_overrides(shlex.join(["--encoder_conf", "{}", *args.conf]), "the arguments")["encoder_conf"]
+    conf = parse_assignments(args.conf, "the arguments")
 
     from espnet2_aac.encoders.contract import check_encoder
 

@@ -11,6 +11,7 @@ _COMMANDS = {
     "prepare": "turn a corpus into Kaldi data directories",
     "generate-mixups": "ask an LLM for mix-up captions",
     "check-encoder": "test an audio encoder against the contract",
+    "check-decoder": "test a decoder, and its stepper against its teacher forcing",
     "install-metrics": "install the Java tools and models that some metrics need",
 }
 

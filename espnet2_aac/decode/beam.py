@@ -6,25 +6,22 @@ import torch
 
 from espnet2_aac.decode.filters import ban_tokens
 from espnet2_aac.decode.hypothesis import TokenSequence
-from espnet2_aac.decode.stepper import Stepper
-from espnet2_aac.model.caption_model import Encoded
-from espnet2_aac.model.decoder import CaptionDecoder
+from espnet2_aac.model.stepper import Stepper
 from espnet2_aac.settings.inference import BeamConf
 
 
 @torch.no_grad()
-def beam_search(decoder: CaptionDecoder, encoded: Encoded, conf: BeamConf) -> list[list[TokenSequence]]:
+def beam_search(stepper: Stepper, conf: BeamConf) -> list[list[TokenSequence]]:
     """For each clip, up to `conf.beams` sequences, best first."""
-    stepper = Stepper(decoder, encoded, conf.beams, conf.max_length)
-    totals = torch.zeros(len(encoded.lengths), device=stepper.tokens.device)
-    finished: list[list[tuple[float, TokenSequence]]] = [[] for _ in encoded.lengths]
+    totals = torch.zeros(len(stepper.clips))
+    finished: list[list[tuple[float, TokenSequence]]] = [[] for _ in stepper.clips]
 
     for length in range(1, conf.max_length):
         log_probs = stepper.log_probs()
-        ban_tokens(log_probs, stepper.tokens, decoder.eos_id, conf)
+        ban_tokens(log_probs, stepper.tokens, stepper.eos_id, conf)
         top, choices = log_probs.topk(min(2 * conf.beams, log_probs.size(1)))
         extensions: list[list[tuple[float, int, int]]] = [[] for _ in finished]
-        rows = zip(stepper.clips.tolist(), (totals[:, None] + top).tolist(), choices.tolist(), strict=True)
+        rows = zip(stepper.clips.tolist(), (totals[:, None] + top.cpu()).tolist(), choices.tolist(), strict=True)
         for row, (clip, sums, tokens) in enumerate(rows):
             extensions[clip] += [(s, row, t) for s, t in zip(sums, tokens, strict=True) if s > -math.inf]
 
@@ -32,15 +29,15 @@ def beam_search(decoder: CaptionDecoder, encoded: Encoded, conf: BeamConf) -> li
         for done, ranked in zip(finished, extensions, strict=True):
             ranked.sort(key=lambda extension: -extension[0])
             for total, row, token in ranked[: conf.beams]:
-                if token == decoder.eos_id:
+                if token == stepper.eos_id:
                     sequence = TokenSequence((*stepper.tokens[row, 1:].tolist(), token), total / length)
                     # `generate` gives a forced EOS the probability 1.
                     counted = float(totals[row]) if length == conf.max_length - 1 else total
                     done.append((counted / length**conf.length_penalty, sequence))
             if len(done) < conf.beams:
-                live += [extension for extension in ranked if extension[2] != decoder.eos_id][: conf.beams]
+                live += [extension for extension in ranked if extension[2] != stepper.eos_id][: conf.beams]
         if not live:
             break
-        totals, parents, next_tokens = (torch.tensor(part, device=totals.device) for part in zip(*live, strict=True))
+        totals, parents, next_tokens = (torch.tensor(part) for part in zip(*live, strict=True))
         stepper.extend(parents, next_tokens)
     return [[sequence for _, sequence in sorted(done, key=lambda d: -d[0])[: conf.beams]] for done in finished]

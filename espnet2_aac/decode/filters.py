@@ -17,8 +17,7 @@ def ban_tokens(log_probs: Tensor, prefixes: Tensor, eos_id: int, conf: SampleCon
     if 0 < n <= length:
         ngrams = prefixes.unfold(1, n, 1)
         repeats = (ngrams[..., :-1] == prefixes[:, None, length - n + 1 :]).all(dim=2)
-        rows, starts = repeats.nonzero(as_tuple=True)
-        log_probs[rows, ngrams[rows, starts, -1]] = -math.inf
+        log_probs.scatter_add_(1, ngrams[..., -1], torch.where(repeats, -math.inf, 0.0))
     if length < conf.min_length:
         log_probs[:, eos_id] = -math.inf
 

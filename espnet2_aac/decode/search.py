@@ -28,14 +28,16 @@ def search(
     config: InferenceConfig,
 ) -> list[NBest]:
     """Decode clips of (P, D) features together. A clip's samples follow from its audio and the seed."""
+    if config.search_conf.max_length > (model.decoder.max_tokens or config.search_conf.max_length):
+        raise AacError(f"max_length is above the {model.decoder.max_tokens} positions of the decoder")
     encoded = model.encode(*pad(features))
     if not encoded.memory.isfinite().all():
         raise AacError("the model's output is NaN or infinite: its weights or the audio are damaged")
     if config.method == "beam":
-        found = beam_search(model.decoder, encoded, config.beam_conf)
+        found = beam_search(model.decoder.start(encoded), config.beam_conf)
     else:
         seeds = [int(digest(config.seed, audio), 16) for audio in audio_digests]
-        found = sample(model.decoder, encoded, config.sample_conf, seeds)
+        found = sample(model.decoder.start(encoded), config.sample_conf, seeds)
         found = [sorted(sequences, key=lambda sequence: -sequence.log_prob) for sequences in found]
     embeddings = [None] * len(found) if encoded.embedding is None else map(tuple, encoded.embedding.tolist())
     return [

@@ -146,5 +146,5 @@ class Pretrained:
 
 def architecture_of(config: TrainConfig, **sizes: Any) -> Architecture:
     """`sizes` are those that the pretrained parts decide."""
-    names = ("model_conf", "postencoder", "postencoder_conf", "decoder_conf")
+    names = ("model_conf", "postencoder", "postencoder_conf", "decoder", "decoder_conf")
     return build(Architecture, {name: getattr(config, name) for name in names} | sizes, "model_conf and decoder_conf")

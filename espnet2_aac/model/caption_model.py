@@ -1,23 +1,22 @@
 """From encoder features to what the decoder attends to, and the model that holds all trained parts."""
 
-from dataclasses import dataclass
-
 from torch import Tensor, nn
 
+from espnet2_aac.config import Conf
 from espnet2_aac.errors import AacError
-from espnet2_aac.model import POSTENCODERS
-from espnet2_aac.model.decoder import CaptionDecoder
-from espnet2_aac.model.layers import init_weights, length_mask
-from espnet2_aac.settings.model import Architecture
+from espnet2_aac.model import DECODERS, POSTENCODERS
+from espnet2_aac.model.decoder import Decoder
+from espnet2_aac.model.layers import Encoded, init_weights, length_mask
+from espnet2_aac.settings.model import Architecture, Vocabulary
 
 POSITION_OFFSET = 2  # BART's learned positions leave their first two rows unused
 
 
-@dataclass(frozen=True)
-class Encoded:
-    memory: Tensor  # (B, T, width), with positions
-    lengths: Tensor  # (B,)
-    embedding: Tensor | None  # (B, E), if the model has an embedding head
+def build_decoder(name: str, conf: Conf, width: int, vocabulary: Vocabulary) -> Decoder:
+    decoder = DECODERS.build(name, conf, width, vocabulary)
+    if not isinstance(decoder, Decoder):
+        raise AacError(f"the decoder {name!r} must be a subclass of espnet2_aac.Decoder")
+    return decoder
 
 
 class CaptionModel(nn.Module):
@@ -39,7 +38,9 @@ class CaptionModel(nn.Module):
             init_weights(self.embedding_head)
         self.memory_positions = nn.Embedding(conf.max_steps + POSITION_OFFSET, conf.width)
         init_weights(self.memory_positions)
-        self.decoder = CaptionDecoder(architecture)
+        self.decoder = build_decoder(
+            architecture.decoder, architecture.decoder_conf, conf.width, architecture.vocabulary
+        )
 
     def check_length(self, tokens: int) -> None:
         """Raise unless a clip of this many encoder tokens fits."""

@@ -1,61 +1,52 @@
-"""The BART decoder, with its output matrix tied to its embedding."""
+"""What a decoder is. It needs only teacher forcing; a faster way to decode is optional."""
+
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
-from transformers import BartConfig
-from transformers.models.bart.modeling_bart import BartDecoder
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.kernels import linear
-from espnet2_aac.model.layers import length_mask
-from espnet2_aac.settings.model import Architecture
+from espnet2_aac.model.layers import Encoded, length_mask
+from espnet2_aac.model.stepper import Stepper
+from espnet2_aac.settings.model import Vocabulary
 
 
-class CaptionDecoder(nn.Module):
-    def __init__(self, architecture: Architecture) -> None:
+class Decoder(nn.Module, ABC):
+    """Built as `Class(width, vocabulary, **decoder_conf)`."""
+
+    max_tokens: int | None = None  # of a caption, if its positions are limited
+
+    def __init__(self, width: int, vocabulary: Vocabulary) -> None:
         super().__init__()
-        conf = architecture.decoder_conf
-        self.eos_id, self.heads, self.max_tokens = architecture.eos_id, conf.heads, conf.max_tokens
-        self.bart = BartDecoder(
-            BartConfig(
-                vocab_size=architecture.vocab_size,
-                pad_token_id=architecture.pad_id,
-                d_model=architecture.model_conf.width,
-                decoder_layers=conf.layers,
-                decoder_attention_heads=conf.heads,
-                decoder_ffn_dim=conf.ffn_size,
-                max_position_embeddings=conf.max_tokens,
-                dropout=conf.dropout,
-                attention_dropout=conf.dropout,
-                activation_dropout=conf.dropout,
-                attn_implementation="sdpa",
-            )
-        )
-        self.output_bias = nn.Parameter(torch.zeros(architecture.vocab_size))
+        self.vocabulary = vocabulary
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, self.bart.embed_tokens.weight, self.output_bias)
+    @abstractmethod
+    def forward(self, memory: Tensor, memory_lengths: Tensor, tokens: Tensor) -> Tensor:
+        """Logits (B, L, vocabulary) of what follows each of `tokens` (B, L), given the padded memory (B, T, width)."""
 
-    def forward(
+    def start(self, encoded: Encoded) -> Stepper:
+        """By default every step runs `forward` on the whole prefixes, which is slow and always right."""
+        return _Rerunning(self, encoded)
+
+    def teacher_force(
         self, memory: Tensor, memory_lengths: Tensor, targets: Tensor, target_lengths: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Teacher forcing.
-
-        Args:
-            memory: (B, T, width).
-            targets: (B, L), each caption's tokens and then EOS.
-
-        Returns:
-            Logits (ΣL, vocabulary) and their targets (ΣL,): real tokens only, caption after caption.
-        """
-        if targets.size(1) > self.max_tokens:
+        """For padded `targets` (B, L) that end in EOS: logits (ΣL, vocabulary) and targets (ΣL,) of the real tokens."""
+        if targets.size(1) > (self.max_tokens or targets.size(1)):
             raise AacError(f"a caption has {targets.size(1)} tokens; raise max_tokens in decoder_conf to that")
-        inputs = torch.cat([torch.full_like(targets[:, :1], self.eos_id), targets[:, :-1]], dim=1)
-        hidden = self.bart(
-            input_ids=inputs,
-            encoder_hidden_states=memory,
-            encoder_attention_mask=length_mask(memory_lengths, memory.size(1)),
-            use_cache=False,
-        ).last_hidden_state
+        inputs = torch.cat([torch.full_like(targets[:, :1], self.vocabulary.eos_id), targets[:, :-1]], dim=1)
         real = length_mask(target_lengths, targets.size(1))
-        return self.logits(hidden[real]), targets[real]
+        return self._logits_at(real, memory, memory_lengths, inputs), targets[real]
+
+    def _logits_at(self, wanted: Tensor, memory: Tensor, memory_lengths: Tensor, tokens: Tensor) -> Tensor:
+        return self(memory, memory_lengths, tokens)[wanted]
+
+
+class _Rerunning(Stepper):
+    def __init__(self, decoder: Decoder, encoded: Encoded) -> None:
+        super().__init__(encoded, decoder.vocabulary.eos_id)
+        self._decoder, self._encoded = decoder, encoded
+
+    def log_probs(self) -> Tensor:
+        logits = self._decoder(self._encoded.memory[self.clips], self._encoded.lengths[self.clips], self.tokens)
+        return logits[:, -1].float().log_softmax(dim=1)

@@ -1,7 +1,16 @@
 """What the model's parts share."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Encoded:
+    memory: Tensor  # (B, T, width), with positions
+    lengths: Tensor  # (B,)
+    embedding: Tensor | None  # (B, E), if the model has an embedding head
 
 
 def init_weights(module: nn.Module) -> None:

@@ -13,7 +13,7 @@ from espnet2_aac.recipe.step import Fingerprinted
 
 def check_captions(experiment: Experiment, set_name: str, captions: Iterable[tuple[str, str]]) -> None:
     """Raise if a clip's caption has more tokens than the decoder has positions."""
-    tokenizer, limit = experiment.workspace.pretrained.load_tokenizer(), experiment.pretrain.decoder_conf.max_tokens
+    tokenizer, limit = experiment.workspace.pretrained.load_tokenizer(), experiment.pretrain.max_caption_tokens
     for key, text in captions:
         if (tokens := len(tokenizer.encode(text))) > limit:
             raise AacError(
@@ -53,7 +53,7 @@ class ModelCheck(Fingerprinted):
                 features = torch.from_numpy(next(encode_clips(encoder, [clip], self.device))).to(self.device)
                 with torch.no_grad():
                     encoded = model.encode(*pad([features]))
-                    model.decoder(encoded.memory, encoded.lengths, *text)
+                    model.decoder.teacher_force(encoded.memory, encoded.lengths, *text)
             except AacError as error:
                 seconds = clip.samples / encoder.sample_rate
                 raise AacError(f"clip {clip.id} ({clip.path}, {seconds:.1f} s): {error}") from error

@@ -202,7 +202,7 @@ def _conflicts(experiment: Experiment) -> Iterator[str]:
         yield "Training config: use_amp needs a GPU, but --ngpu is 0"
     if inference.uses_embedder and model.embedder is None:
         yield f"Decoding config: {NO_EMBEDDING_HEAD}"
-    if inference.search_conf.max_length > model.decoder_conf.max_tokens:
+    if inference.search_conf.max_length > model.max_caption_tokens:
         yield "Decoding config: max_length is above max_tokens in the model's decoder_conf"
 
 

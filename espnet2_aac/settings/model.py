@@ -1,11 +1,11 @@
 """The sizes of the model."""
 
-from dataclasses import field
+from dataclasses import asdict, field
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from espnet2_aac.validation import require, settings
+from espnet2_aac.validation import build, require, settings
 
 RELEASED_MODEL = "slseanwu/beats-conformer-bart-audio-captioner"
 RELEASE_FILES = ("config.json", "pytorch_model.bin")
@@ -30,7 +30,7 @@ class ModelConf:
 
 
 @settings
-class DecoderConf:
+class BartConf:
     layers: PositiveInt = 6
     heads: PositiveInt = 16
     ffn_size: PositiveInt = 3072
@@ -38,21 +38,39 @@ class DecoderConf:
     max_tokens: PositiveInt = 128
 
 
+def full_decoder_conf(name: str, conf: dict[str, Any], where: str) -> dict[str, Any]:
+    """BART's with its defaults written out, as they are stored. A plug-in's is checked when it is built."""
+    return asdict(build(BartConf, conf, f"{where}: decoder_conf")) if name.lower() == "bart" else conf
+
+
+@settings
+class Vocabulary:
+    size: int
+    eos_id: int  # also starts the decoder's input
+    pad_id: int
+
+
 @settings
 class Architecture:
-    """All that `build_model` needs."""
+    """All that `CaptionModel` is built from."""
 
     feature_size: PositiveInt = 768
     embedding_size: PositiveInt | None = 768  # None: no embedding head
     vocab_size: PositiveInt = 50265
-    eos_id: NonNegativeInt = 2  # also starts the decoder's input
+    eos_id: NonNegativeInt = 2
     pad_id: NonNegativeInt = 1
     model_conf: ModelConf = ModelConf()
     postencoder: str = "conformer"
     postencoder_conf: dict[str, Any] = field(default_factory=dict)
-    decoder_conf: DecoderConf = DecoderConf()
+    decoder: str = "bart"
+    decoder_conf: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        width, heads = self.model_conf.width, self.decoder_conf.heads
-        require(width % heads == 0, f"the width {width} is no multiple of the decoder's {heads} heads")
         require(max(self.eos_id, self.pad_id) < self.vocab_size, "eos_id and pad_id must be below vocab_size")
+        if self.decoder.lower() == "bart":
+            width, heads = self.model_conf.width, full_decoder_conf("bart", self.decoder_conf, "the model")["heads"]
+            require(width % heads == 0, f"the width {width} is no multiple of the decoder's {heads} heads")
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.vocab_size, self.eos_id, self.pad_id)

@@ -1,6 +1,7 @@
 """A training config: our keys, and those of ESPnet's trainer."""
 
-from dataclasses import asdict, field, fields
+import math
+from dataclasses import asdict, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -8,7 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from espnet2_aac.config import Conf, read_config
 from espnet2_aac.errors import AacError, closest
-from espnet2_aac.settings.model import DecoderConf, ModelConf
+from espnet2_aac.settings.model import BartConf, ModelConf, full_decoder_conf
 from espnet2_aac.settings.trainer import TRAINER_KEYS, TrainerOptions
 from espnet2_aac.validation import build, require, settings
 
@@ -44,7 +45,8 @@ class TrainConfig:
     postencoder: str = "conformer"
     postencoder_conf: dict[str, Any] = field(default_factory=dict)
     model_conf: ModelConf = field(default_factory=ModelConf)
-    decoder_conf: DecoderConf = field(default_factory=DecoderConf)
+    decoder: str = "bart"
+    decoder_conf: dict[str, Any] = field(default_factory=lambda: asdict(BartConf()))
     tokenizer: str = "facebook/bart-base"
     embedder: str | None = "instructor"
     embedder_conf: dict[str, Any] = field(default_factory=dict)
@@ -60,7 +62,11 @@ class TrainConfig:
 
     @property
     def component_names(self) -> list[str]:
-        return [name for name in (self.encoder, self.postencoder, self.embedder) if name]
+        return [name for name in (self.encoder, self.postencoder, self.decoder, self.embedder) if name]
+
+    @property
+    def max_caption_tokens(self) -> float:
+        return self.decoder_conf.get("max_tokens") or math.inf
 
     @classmethod
     def own_keys(cls) -> list[str]:
@@ -74,7 +80,8 @@ class TrainConfig:
                 raise AacError(f"{where}: unknown key {key!r}{closest(str(key), known)}")
         trainer = TrainerOptions.from_conf({key: conf[key] for key in TRAINER_KEYS if key in conf}, where)
         own = {key: conf[key] for key in cls.own_keys() if key in conf}
-        return build(cls, own | {"trainer": trainer}, where)
+        config = build(cls, {"decoder_conf": {}} | own | {"trainer": trainer}, where)
+        return replace(config, decoder_conf=full_decoder_conf(config.decoder, config.decoder_conf, where))
 
     def to_conf(self) -> Conf:
         conf = asdict(self)
@@ -84,5 +91,5 @@ class TrainConfig:
 
 def read_train_conf(path: Path) -> Conf:
     """With the default components named, so that choosing another one drops their `_conf`."""
-    names = {kind: getattr(TrainConfig, kind) for kind in ("encoder", "postencoder", "embedder")}
+    names = {kind: getattr(TrainConfig, kind) for kind in ("encoder", "postencoder", "decoder", "embedder")}
     return read_config(path, names | {kind: getattr(TrainerOptions, kind) for kind in ("optim", "scheduler")})

@@ -11,7 +11,7 @@ from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError, first_line
 from espnet2_aac.fileio.weights import State, load_strictly, load_torch_file, state_from_bytes, with_prefix
-from espnet2_aac.model import POSTENCODERS
+from espnet2_aac.model import DECODERS, POSTENCODERS
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.settings.model import RELEASE_FILES
 from espnet2_aac.store.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard, parse_card
@@ -62,7 +62,11 @@ def _load_zip(path: Path, allow_import: Allowed) -> TrainedModel:
 
 def _trusted_card(data: bytes, where: Path, allow_import: Allowed) -> ModelCard:
     card = parse_card(data, where)
-    named = [(ENCODERS, card.encoder.name), (POSTENCODERS, card.architecture.postencoder)]
+    named = [
+        (ENCODERS, card.encoder.name),
+        (POSTENCODERS, card.architecture.postencoder),
+        (DECODERS, card.architecture.decoder),
+    ]
     for registry, name in named + ([(EMBEDDERS, card.embedder.name)] if card.embedder else []):
         if allow_import is not True and name not in (allow_import or ()):
             registry.require_installed(name, where)

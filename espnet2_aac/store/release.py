@@ -13,7 +13,7 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.formats import parse_json
 from espnet2_aac.fileio.weights import State, load_strictly, load_torch_file, with_prefix
 from espnet2_aac.model.caption_model import POSITION_OFFSET, CaptionModel
-from espnet2_aac.settings.model import Architecture, DecoderConf, ModelConf
+from espnet2_aac.settings.model import Architecture, BartConf, ModelConf
 from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.card import EmbedderCard, ModelCard
 from espnet2_aac.store.encoder import describe_encoder
@@ -93,10 +93,12 @@ def _architecture(config: Conf, published: State) -> Architecture:
             "ffn_size": len(published["postencoder.layers.0.ffn1.intermediate_dense.weight"]),
             "kernel_size": published["postencoder.layers.0.conv_module.depthwise_conv.weight"].size(2),
         },
-        decoder_conf=DecoderConf(
-            layers=layers("decoder"),
-            heads=config["decoder_attention_heads"],
-            ffn_size=len(published["decoder.layers.0.fc1.weight"]),
-            max_tokens=len(published["decoder.embed_positions.weight"]) - POSITION_OFFSET,
+        decoder_conf=asdict(
+            BartConf(
+                layers=layers("decoder"),
+                heads=config["decoder_attention_heads"],
+                ffn_size=len(published["decoder.layers.0.fc1.weight"]),
+                max_tokens=len(published["decoder.embed_positions.weight"]) - POSITION_OFFSET,
+            )
         ),
     )

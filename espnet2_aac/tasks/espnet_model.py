@@ -42,7 +42,7 @@ class ESPnetAACModel(AbsESPnetModel):
         memory, lengths = encoded.memory, encoded.lengths
         if len(text) > len(speech):
             memory, lengths = memory[text_clip], lengths[text_clip]
-        logits, targets = self.model.decoder(memory, lengths, text, text_lengths)
+        logits, targets = self.model.decoder.teacher_force(memory, lengths, text, text_lengths)
         losses = multitask_loss(logits, targets, encoded.embedding, embedding, self._config.loss_conf)
         if not losses.total.isfinite():
             raise AacError(

@@ -72,7 +72,7 @@ class Benchmark:
         encoded = self.model.encode(*pad([torch.randn(TOKENS, WIDTH, device=self.device)]))
 
         def ours():
-            [sequences] = sample(self.model.decoder, encoded, SAMPLING, [0])
+            [sequences] = sample(self.model.decoder.start(encoded), SAMPLING, [0])
             assert [len(sequence.tokens) for sequence in sequences] == [29] * 50
 
         return ours, {"transformers": lambda: self.stock_sample_and_score(encoded.memory)}, SAMPLING_FLOP

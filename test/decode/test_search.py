@@ -68,7 +68,7 @@ def test_the_defaults_are_the_published_ones():
 def test_beam_search_equals_generate(seed, conf, device):
     model, together, alone = setting(seed, device)
     bart = stock.stock_bart(model)
-    for (best, *_), encoded in zip(beam_search(model.decoder, together, conf), alone, strict=True):
+    for (best, *_), encoded in zip(beam_search(model.decoder.start(together), conf), alone, strict=True):
         assert [2, *best.tokens] == stock.stock_beam(bart, encoded.memory, conf)
         expected = stock.stock_log_probs(bart, encoded.memory, torch.tensor([[2, *best.tokens]], device=device))
         assert best.log_prob == pytest.approx(expected.item(), abs=1e-4)
@@ -78,7 +78,7 @@ def test_samples_keep_their_true_log_probabilities_and_do_not_depend_on_the_batc
     model, together, alone = setting(1, device)
     bart, conf = stock.stock_bart(model), SampleConf(temperature=1.5, max_length=14)
     for seed, (sequences, encoded) in enumerate(
-        zip(sample(model.decoder, together, conf, range(3)), alone, strict=True)
+        zip(sample(model.decoder.start(together), conf, range(3)), alone, strict=True)
     ):
         assert sum(sequence.count for sequence in sequences) == 50
         assert len({len(sequence.tokens) for sequence in sequences}) > 2
@@ -86,7 +86,7 @@ def test_samples_keep_their_true_log_probabilities_and_do_not_depend_on_the_batc
         padded = torch.tensor([[2, *s.tokens, *[1] * (13 - len(s.tokens))] for s in sequences], device=device)
         expected = stock.stock_log_probs(bart, encoded.memory, padded).tolist()
         assert [sequence.log_prob for sequence in sequences] == pytest.approx(expected, abs=1e-4)
-        by_itself, with_other_seed = (sample(model.decoder, encoded, conf, [s])[0] for s in (seed, 99))
+        by_itself, with_other_seed = (sample(model.decoder.start(encoded), conf, [s])[0] for s in (seed, 99))
         assert {s.tokens: s.count for s in by_itself} == {s.tokens: s.count for s in sequences}
         assert {s.tokens for s in with_other_seed} != {s.tokens for s in sequences}
 
@@ -94,7 +94,7 @@ def test_samples_keep_their_true_log_probabilities_and_do_not_depend_on_the_batc
 def test_whole_sequences_are_as_frequent_as_those_of_generate():
     model, _, (encoded, *_) = setting(2)
     conf = SampleConf(3000, temperature=1.0, top_k=4, min_length=2, max_length=5, no_repeat_ngram=2)
-    ours = Counter({sequence.tokens: sequence.count for sequence in sample(model.decoder, encoded, conf, [0])[0]})
+    ours = Counter({sequence.tokens: sequence.count for sequence in sample(model.decoder.start(encoded), conf, [0])[0]})
     generated = stock.stock_sample(stock.stock_bart(model), encoded.memory, conf).tolist()
     theirs = Counter(tuple(token for token in row[1:] if token != 1) for row in generated)
     common = [tokens for tokens, count in (ours + theirs).items() if count >= 20]

@@ -31,13 +31,13 @@ def test_padding_does_not_change_a_clips_result():
     batch, lengths = pad(features)
     batch[0, 20:] = 1e3
     together = model.encode(batch, lengths)
-    logits = model.decoder(together.memory, together.lengths, *pad(texts))[0].split([2, 5, 3])
+    logits = model.decoder.teacher_force(together.memory, together.lengths, *pad(texts))[0].split([2, 5, 3])
     assert together.lengths.tolist() == [6, 21, 12]
     for index, (clip, text) in enumerate(zip(features, texts, strict=True)):
         alone = model.encode(*pad([clip]))
         torch.testing.assert_close(together.embedding[index], alone.embedding[0], atol=1e-4, rtol=0)
         torch.testing.assert_close(
-            logits[index], model.decoder(alone.memory, alone.lengths, *pad([text]))[0], atol=1e-4, rtol=0
+            logits[index], model.decoder.teacher_force(alone.memory, alone.lengths, *pad([text]))[0], atol=1e-4, rtol=0
         )
 
 

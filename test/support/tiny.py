@@ -32,7 +32,7 @@ def write_noise(path, seconds=1.0, rate=16000, seed=0):
 def caption_model(seed=0, vocab_size=12, sharpness=8.0, embedding_size=6):
     """Random weights, scaled up so that its captions depend on the audio and end at different lengths."""
     from espnet2_aac.model.caption_model import CaptionModel
-    from espnet2_aac.settings.model import Architecture, DecoderConf, ModelConf
+    from espnet2_aac.settings.model import Architecture, ModelConf
 
     torch.manual_seed(seed)
     architecture = Architecture(
@@ -41,7 +41,7 @@ def caption_model(seed=0, vocab_size=12, sharpness=8.0, embedding_size=6):
         vocab_size=vocab_size,
         model_conf=ModelConf(width=16, max_steps=40, embedding_hidden_size=8),
         postencoder_conf={"layers": 2, "heads": 2, "ffn_size": 16, "kernel_size": 5},
-        decoder_conf=DecoderConf(layers=2, heads=2, ffn_size=16),
+        decoder_conf={"layers": 2, "heads": 2, "ffn_size": 16},
     )
     model = CaptionModel(architecture).eval()
     with torch.no_grad():

@@ -71,7 +71,9 @@ def test_validation_accuracy_is_that_of_all_tokens_of_all_captions(finished):
         features = torch.from_numpy(example.read(16000, None)["speech"])[None]
         encoded = trained.model.encode(features, torch.tensor([features.size(1)]))
         for text in (torch.tensor([trained.tokenizer.encode(caption)]) for caption in example.captions):
-            logits, targets = trained.model.decoder(encoded.memory, encoded.lengths, text, torch.tensor([text.size(1)]))
+            logits, targets = trained.model.decoder.teacher_force(
+                encoded.memory, encoded.lengths, text, torch.tensor([text.size(1)])
+            )
             right += (logits.argmax(1) == targets).tolist()
     assert max(epoch["valid.acc"] for epoch in read_summary(finished.exp / "finetune").history) == pytest.approx(
         np.mean(right)
