@@ -9,6 +9,7 @@ _PUBLIC = {
     "AudioEncoder": "espnet2_aac.encoders.base",
     "Captioner": "espnet2_aac.captioner",
     "Decoder": "espnet2_aac.model.decoder",
+    "Forward": "espnet2_aac.model.losses",
     "Stepper": "espnet2_aac.model.stepper",
     "Vocabulary": "espnet2_aac.settings.model",
     "check_decoder": "espnet2_aac.model.contract",

@@ -9,40 +9,50 @@ from pathlib import Path
 from typing import Any
 
 from espnet2_aac.config import Conf
-from espnet2_aac.errors import AacError, first_line
+from espnet2_aac.errors import AacError, closest, first_line
 from espnet2_aac.validation import check_arguments
 
 
 @dataclass(frozen=True)
 class Registry:
-    kind: str  # "encoder": its entry points are in the group espnet2_aac.encoders
+    kind: str  # "encoder"
+    group: str  # "encoders": its entry points are in espnet2_aac.encoders
+    conf_key: str  # that holds its settings in a config
     built_in: Mapping[str, str]  # name to "module:Class", imported only when chosen
 
     def table(self) -> dict[str, str]:
         from importlib.metadata import entry_points
 
-        installed = entry_points(group=f"espnet2_aac.{self.kind}s")
+        installed = entry_points(group=f"espnet2_aac.{self.group}")
         return {point.name: point.value for point in installed} | dict(self.built_in)
 
-    def get_class(self, name: str) -> type:
+    def target(self, name: str) -> str:
+        """`module:Class`, with nothing imported."""
         target = self.built_in.get(name.lower()) or (name if ":" in name else self.table().get(name))
         if target is None:
+            known = sorted(self.table())
             raise AacError(
-                f"unknown {self.kind} {name!r}. Known: {', '.join(sorted(self.table()))}; or give package.module:Class"
+                f"unknown {self.kind} {name!r}. Known: {', '.join(known)}{closest(name, known)}; "
+                "or give package.module:Class"
             )
+        return target
+
+    def get_class(self, name: str) -> type:
+        target = self.target(name)
         try:
             return pkgutil.resolve_name(target)
         except (ImportError, AttributeError, ValueError) as error:
             raise AacError(f"cannot import the {self.kind} {target!r}: {first_line(error)}") from error
 
+    def arguments(self, name: str, conf: Conf, given: int = 0) -> Conf:
+        """`conf`, checked against the class. `given` counts leading arguments that do not come from the config."""
+        return check_arguments(self.get_class(name), conf, f"{self.conf_key} of {name!r}", given)
+
     def build(self, name: str, conf: Conf, *given: Any) -> Any:
-        """An instance. `given` are leading arguments that do not come from the config."""
-        component = self.get_class(name)
-        where = f"{self.kind}_conf of {name!r}"
-        return component(*given, **check_arguments(component, conf, where, len(given)))
+        return self.get_class(name)(*given, **self.arguments(name, conf, len(given)))
 
     def source_digest(self, name: str) -> str | None:
-        """A hash of a plug-in's source file, so that editing it makes its dumps stale."""
+        """A hash of a plug-in's source file, so that editing it makes its outputs stale."""
         if name.lower() in self.built_in:
             return None
         source = inspect.getsourcefile(self.get_class(name))

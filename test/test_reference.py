@@ -14,10 +14,11 @@ from espnet2_aac.decode.sampling import sample
 from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders.base import build_encoder, extract_features, pad
 from espnet2_aac.fileio.audio import read_audio
-from espnet2_aac.model.losses import multitask_loss
+from espnet2_aac.model.losses import Forward
 from espnet2_aac.settings.inference import BeamConf, SampleConf
-from espnet2_aac.settings.training import LossConf
+from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.load import load_model
+from espnet2_aac.train.objective import Objective
 from test.support.tiny import MINILM
 
 CLIPS = ["dog", "rain", "rooster", "chainsaw", "clock_tick", "sea_waves", "long"]
@@ -118,11 +119,10 @@ def test_both_losses(reference):
     batch = reference.values["batch"]
     encoded = reference.encode(*batch["clips"])
     captions = torch.from_numpy(reference.arrays["batch.caption_embeddings"]).to(reference.device)
-    losses = multitask_loss(
-        *reference.teacher_force(encoded, batch["captions"]), encoded.embedding, captions, LossConf()
-    )
-    for ours, name in (losses.cross_entropy, "cross_entropy"), (losses.info_nce, "info_nce"), (losses.total, "loss"):
-        assert_close(ours, batch[name])
+    logits, targets = reference.teacher_force(encoded, batch["captions"])
+    losses = Objective(TrainConfig())(Forward(reference.model, encoded, logits, targets, None, None, captions))
+    for ours, name in ("loss_ce", "cross_entropy"), ("loss_infonce", "info_nce"), ("loss", "loss"):
+        assert_close(losses[ours], batch[name])
 
 
 def test_caption_embeddings(reference, minilm):

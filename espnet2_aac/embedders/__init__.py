@@ -11,6 +11,8 @@ from espnet2_aac.registry import Registry
 # An embedder is built as `Class(device, **conf)`.
 EMBEDDERS = Registry(
     "embedder",
+    "embedders",
+    "embedder_conf",
     {
         "instructor": "espnet2_aac.embedders.instructor:Instructor",
         "sentence_transformers": "espnet2_aac.embedders.sentence:SentenceEmbedder",

@@ -4,6 +4,8 @@ from espnet2_aac.registry import Registry
 
 ENCODERS = Registry(
     "encoder",
+    "encoders",
+    "encoder_conf",
     {
         "beats": "espnet2_aac.encoders.beats:Beats",
         "cnn14": "espnet2_aac.encoders.cnn14:Cnn14",

@@ -2,6 +2,13 @@
 
 from espnet2_aac.registry import Registry
 
-# A postencoder is built as `Class(width, **conf)` and maps ((B, T, width), lengths) to the same.
-POSTENCODERS = Registry("postencoder", {"conformer": "espnet2_aac.model.conformer:Conformer"})
-DECODERS = Registry("decoder", {"bart": "espnet2_aac.model.bart:Bart"})
+POSTENCODERS = Registry(
+    "postencoder", "postencoders", "postencoder_conf", {"conformer": "espnet2_aac.model.conformer:Conformer"}
+)
+DECODERS = Registry("decoder", "decoders", "decoder_conf", {"bart": "espnet2_aac.model.bart:Bart"})
+LOSSES = Registry(
+    "loss term",
+    "losses",
+    "losses_conf",
+    {"cross_entropy": "espnet2_aac.model.losses:CrossEntropy", "info_nce": "espnet2_aac.model.losses:InfoNce"},
+)

@@ -1,4 +1,4 @@
-"""The paper's multitask loss: cross-entropy plus InfoNCE against the captions' embeddings."""
+"""What a loss term sees, and the paper's two: cross-entropy, and InfoNCE against the captions' embeddings."""
 
 from dataclasses import dataclass
 
@@ -7,15 +7,41 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.settings.training import LossConf
+from espnet2_aac.model.caption_model import CaptionModel
+from espnet2_aac.model.layers import Encoded
 
 
 @dataclass(frozen=True)
-class Losses:
-    total: Tensor
-    cross_entropy: Tensor
-    info_nce: Tensor | None
-    accuracy: Tensor  # of the next token
+class Forward:
+    """A batch of B clips and C captions, and what the model made of it. Training has one caption a clip."""
+
+    model: CaptionModel
+    encoded: Encoded
+    logits: Tensor  # (ΣL, vocabulary), caption after caption
+    targets: Tensor  # (ΣL,), each caption's tokens and then EOS
+    target_lengths: Tensor  # (C,)
+    target_clips: Tensor  # (C,), the clip of each caption
+    caption_embeddings: Tensor | None  # (B, E), of each clip's first caption
+
+
+@dataclass(frozen=True)
+class CrossEntropy:
+    """A mean over the batch's tokens."""
+
+    label_smoothing: float
+
+    def __call__(self, forward: Forward) -> Tensor:
+        return F.cross_entropy(forward.logits.float(), forward.targets, label_smoothing=self.label_smoothing)
+
+
+@dataclass(frozen=True)
+class InfoNce:
+    temperature: float
+
+    def __call__(self, forward: Forward) -> Tensor:
+        if forward.encoded.embedding is None or forward.caption_embeddings is None:
+            raise AacError("the loss term info_nce needs an embedder")
+        return info_nce(forward.encoded.embedding, forward.caption_embeddings, self.temperature)
 
 
 def info_nce(audio: Tensor, captions: Tensor, temperature: float) -> Tensor:
@@ -26,17 +52,3 @@ def info_nce(audio: Tensor, captions: Tensor, temperature: float) -> Tensor:
         similarity = F.normalize(audio.float(), dim=1) @ F.normalize(captions.float(), dim=1).T / temperature
     own = torch.arange(len(audio), device=audio.device)
     return (F.cross_entropy(similarity, own) + F.cross_entropy(similarity.T, own)) / 2
-
-
-def multitask_loss(
-    logits: Tensor, targets: Tensor, audio: Tensor | None, captions: Tensor | None, conf: LossConf
-) -> Losses:
-    """`logits` (tokens, vocabulary) predict `targets`. A model without an embedding head has no `audio`."""
-    cross_entropy = F.cross_entropy(logits.float(), targets, label_smoothing=conf.label_smoothing)
-    accuracy = (logits.detach().max(dim=1).indices == targets).float().mean()
-    if audio is None:
-        return Losses(cross_entropy, cross_entropy, None, accuracy)
-    if captions is None:
-        raise AacError("the model has an embedding head, but the batch has no caption embeddings")
-    contrastive = info_nce(audio, captions, conf.infonce_temperature)
-    return Losses(cross_entropy + conf.infonce_weight * contrastive, cross_entropy, contrastive, accuracy)

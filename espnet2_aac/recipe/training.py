@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 _SETTINGS_FILE = "settings.json"
 _INPUT = "the "  # begins the keys that hold an input's digest, such as "the data"
 # Compared by what they load, so that a checkpoint can be moved.
+_ADDED_KEYS = {"decoder": "bart", "augmentations": []}
 _BY_CONTENT = ("encoder_conf", "tokenizer")
 
 
@@ -122,7 +123,7 @@ class Training:
         """Empty until an epoch has finished, since before that there is nothing to lose."""
         has_work = (self.folder / CHECKPOINT_FILE).exists() or (self.folder / SUMMARY_FILE).exists()
         path = self.folder / _SETTINGS_FILE
-        return formats.load("training", path) if has_work and path.exists() else {}
+        return _ADDED_KEYS | formats.load("training", path) if has_work and path.exists() else {}
 
     def _finished_epochs(self) -> int:
         return max((int(path.stem.removesuffix("epoch")) for path in self.folder.glob("[0-9]*epoch.pth")), default=0)

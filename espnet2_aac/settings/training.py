@@ -1,13 +1,14 @@
 """A training config: our keys, and those of ESPnet's trainer."""
 
 import math
+import re
 from dataclasses import asdict, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from espnet2_aac.config import Conf, read_config
+from espnet2_aac.config import Conf, merge, read_config
 from espnet2_aac.errors import AacError, closest
 from espnet2_aac.settings.model import BartConf, ModelConf, full_decoder_conf
 from espnet2_aac.settings.trainer import TRAINER_KEYS, TrainerOptions
@@ -34,6 +35,19 @@ class SpecAugConf:
 
 
 @settings
+class LossTerm:
+    name: str
+    weight: float
+    conf: dict[str, Any]
+
+    @property
+    def statistic(self) -> str:
+        """Its name in logs and criteria, such as `loss_ce`, or `loss_my_term` for `module:MyTerm`."""
+        own = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", self.name.rpartition(":")[2]).lower()
+        return "loss_" + {"cross_entropy": "ce", "info_nce": "infonce"}.get(self.name, own)
+
+
+@settings
 class TrainConfig:
     """A training YAML file. `trainer` holds the keys that are ESPnet's."""
 
@@ -51,14 +65,44 @@ class TrainConfig:
     embedder: str | None = "instructor"
     embedder_conf: dict[str, Any] = field(default_factory=dict)
     loss_conf: LossConf = LossConf()
+    losses: dict[str, NonNegativeFloat] = field(default_factory=dict)  # weights by name, laid over the paper's two
+    losses_conf: dict[str, dict[str, Any]] = field(default_factory=dict)
     specaug: bool = True
     specaug_conf: SpecAugConf = SpecAugConf()
+    augmentations: list[str] = field(default_factory=list)  # after SpecAugment
+    augmentations_conf: dict[str, dict[str, Any]] = field(default_factory=dict)
     epoch_clips: PositiveInt | None = None  # None: an epoch visits each clip once
     trainer: TrainerOptions = field(default_factory=TrainerOptions)
 
     def __post_init__(self) -> None:
         require(self.freeze_encoder or self.feats_type == "raw", "freeze_encoder: false needs --feats_type raw")
-        self.trainer.check_criteria(["acc", "loss", "loss_ce", *["loss_infonce"] * (self.embedder is not None)])
+        require(self.losses.get("info_nce", 1) > 0, "losses: info_nce must be above 0; 'embedder: none' drops it")
+        require(self.embedder or "info_nce" not in self.losses, "losses: info_nce needs an embedder")
+        for name in self.losses_conf:
+            require(name in self.losses, f"losses_conf: {name!r} is not one of the losses{closest(name, self.losses)}")
+        for name in self.augmentations_conf if self.augmentations else ():
+            require(name in self.augmentations, f"augmentations_conf: {name!r} is not one of the augmentations")
+        statistics = [term.statistic for term in self.loss_terms]
+        require(0 < len(statistics) == len(set(statistics)), "losses: there must be a term, and no two of one name")
+        self.trainer.check_criteria(["acc", "loss", *statistics])
+
+    @property
+    def loss_terms(self) -> list[LossTerm]:
+        """A weight of 0 drops a term."""
+        paper = self.loss_conf
+        weights = {"cross_entropy": 1.0} | ({"info_nce": paper.infonce_weight} if self.embedder else {}) | self.losses
+        confs: dict[str, Conf] = {
+            "cross_entropy": {"label_smoothing": paper.label_smoothing},
+            "info_nce": {"temperature": paper.infonce_temperature},
+        }
+        confs = merge(confs, self.losses_conf)
+        return [LossTerm(name, weight, confs.get(name, {})) for name, weight in weights.items() if weight]
+
+    @property
+    def augmentation_confs(self) -> dict[str, Conf]:
+        """By name, in the order in which they act."""
+        paper = {"specaug": asdict(self.specaug_conf)} if self.specaug else {}
+        return merge(paper, {name: self.augmentations_conf.get(name, {}) for name in self.augmentations})
 
     @property
     def component_names(self) -> list[str]:
@@ -80,6 +124,9 @@ class TrainConfig:
                 raise AacError(f"{where}: unknown key {key!r}{closest(str(key), known)}")
         trainer = TrainerOptions.from_conf({key: conf[key] for key in TRAINER_KEYS if key in conf}, where)
         own = {key: conf[key] for key in cls.own_keys() if key in conf}
+        for key in own.keys() & {"augmentations", "losses"}:  # one name stands for a list, and a list for weights of 1
+            names = own[key] if isinstance(own[key], dict | list) else [own[key]] * (str(own[key]).lower() != "none")
+            own[key] = dict.fromkeys(map(str, names), 1) if key == "losses" and isinstance(names, list) else names
         config = build(cls, {"decoder_conf": {}} | own | {"trainer": trainer}, where)
         return replace(config, decoder_conf=full_decoder_conf(config.decoder, config.decoder_conf, where))
 

@@ -77,7 +77,7 @@ class AACTask(AbsTask):
         if config.feats_type == "raw":
             encoder = pretrained.load_encoder("cpu") if start is None else start.encoder
         wrapper = ESPnetAACModel(model, encoder, pretrained.encoder.bands, config)
-        if config.specaug and not wrapper.augments_spectrogram:
+        if config.specaug and not wrapper.augmenter.functions["spectrogram"]:
             logger.info("There is no spectrogram to augment, so the encoder's output is masked instead")
         names = [f"{name}." for name, _ in wrapper.named_parameters()]
         if unknown := [key for key in args.freeze_param if not any(n.startswith(f"{key}.") for n in names)]:

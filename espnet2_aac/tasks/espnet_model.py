@@ -1,7 +1,6 @@
 """The `AbsESPnetModel` wrapper: a batch in, the loss and its statistics out."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from espnet2.train.abs_espnet_model import AbsESPnetModel
@@ -10,22 +9,25 @@ from torch import Tensor, nn
 from espnet2_aac.encoders.base import takes_augment
 from espnet2_aac.errors import AacError, listing
 from espnet2_aac.model.caption_model import CaptionModel
-from espnet2_aac.model.losses import multitask_loss
+from espnet2_aac.model.losses import Forward
 from espnet2_aac.settings.training import TrainConfig
-from espnet2_aac.train.specaug import augment_spectrogram, mask_tokens
+from espnet2_aac.train.augment import build_augmenter
+from espnet2_aac.train.objective import Objective
 
 
 class ESPnetAACModel(AbsESPnetModel):
-    """Without an `encoder`, batches hold dumped features."""
+    """Without an `encoder`, batches hold features."""
 
     def __init__(self, model: CaptionModel, encoder: nn.Module | None, bands: int, config: TrainConfig) -> None:
         super().__init__()
-        self.model, self._bands, self._config = model, bands, config
+        self.model, self._bands = model, bands
         # Only a trained encoder is a submodule. A frozen one so stays in evaluation mode, and out of the
         # optimiser, of DDP and of every checkpoint.
         self.encoder = None if config.freeze_encoder else encoder
         self._encoders = [] if encoder is None else [encoder]
-        self.augments_spectrogram = encoder is not None and takes_augment(encoder)
+        self.objective = Objective(config)
+        offered = {"wave": encoder is not None, "spectrogram": encoder is not None and takes_augment(encoder)}
+        self.augmenter = build_augmenter(config, [place for place, there in offered.items() if there] + ["tokens"])
 
     def forward(
         self,
@@ -43,30 +45,30 @@ class ESPnetAACModel(AbsESPnetModel):
         if len(text) > len(speech):
             memory, lengths = memory[text_clip], lengths[text_clip]
         logits, targets = self.model.decoder.teacher_force(memory, lengths, text, text_lengths)
-        losses = multitask_loss(logits, targets, encoded.embedding, embedding, self._config.loss_conf)
-        if not losses.total.isfinite():
+        losses = self.objective(Forward(self.model, encoded, logits, targets, text_lengths, text_clip, embedding))
+        if not losses["loss"].isfinite():
             raise AacError(
-                f"the loss is {losses.total.item()} on the clips {listing(utt_id, len(utt_id))}. Check them, or "
+                f"the loss is {losses['loss'].item()} on the clips {listing(utt_id, len(utt_id))}. Check them, or "
                 "lower lr in optim_conf. The last finished epoch is kept"
             )
-        stats = {"loss": losses.total, "loss_ce": losses.cross_entropy, "acc": losses.accuracy}
-        if losses.info_nce is not None:
-            stats["loss_infonce"] = losses.info_nce
+        # Copies, since ESPnet divides the loss by accum_grad in place.
+        stats = {name: value.detach().clone()[None] for name, value in losses.items()}
+        stats["acc"] = (logits.detach().max(dim=1).indices == targets).float().mean()[None]
         # ESPnet averages by this weight. In validation, tokens make the accuracy that of the whole set.
         # In training, clips let devices count as accumulated batches do.
         weight = torch.tensor([len(speech) if self.training else len(targets)], device=speech.device)
-        return losses.total[None], {name: value.detach()[None] for name, value in stats.items()}, weight
+        return losses["loss"][None], stats, weight
 
     def collect_feats(self, speech: Tensor, speech_lengths: Tensor, **_: Tensor) -> dict[str, Tensor]:
         features, lengths = self._features(speech, speech_lengths)
         return {"feats": features, "feats_lengths": lengths}
 
     def _features(self, speech: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        augment, conf = self.training and self._config.specaug, self._config.specaug_conf
         for encoder in self._encoders:
-            options = {"augment": partial(augment_spectrogram, conf)} if augment and self.augments_spectrogram else {}
+            options = {}
+            if self.training:
+                speech, lengths = self.augmenter.waves(speech, lengths, encoder.sample_rate)  # type: ignore[arg-type]
+                options = {"augment": self.augmenter.spectrogram} if self.augmenter.functions["spectrogram"] else {}
             with torch.set_grad_enabled(torch.is_grad_enabled() and self.encoder is not None):
                 speech, lengths, *_ = encoder.to(speech.device)(speech, lengths, **options)
-        if augment and not self.augments_spectrogram:
-            speech = mask_tokens(conf, speech, lengths, self._bands)
-        return speech, lengths
+        return self.augmenter.tokens(speech, lengths, self._bands) if self.training else (speech, lengths)

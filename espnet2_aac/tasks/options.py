@@ -56,9 +56,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices.add_arguments(group)
     defaults = TrainConfig().to_conf()
     types: dict[type, Any] = {bool: str2bool, int: int, str: str, type(None): int_or_none}
+    kinds: dict[type, Any] = {dict: {"action": NestedDictAction}, list: {"nargs": "*"}}
     for key in TrainConfig.own_keys():
         if not key.startswith(("encoder", "postencoder", "embedder")):
-            kind = {"action": NestedDictAction} if key.endswith("_conf") else {"type": types[type(defaults[key])]}
+            kind = kinds.get(type(defaults[key])) or {"type": types[type(defaults[key])]}
             group.add_argument(f"--{key}", **kind, help="See the docs")
     parser.set_defaults(**defaults, num_att_plot=0, required=["output_dir", "train_set", "valid_set"])
 

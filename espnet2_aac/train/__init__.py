@@ -1,1 +1,7 @@
-"""What ESPnet's trainer is given: examples, batches, SpecAugment, a schedule, and safe checkpoints."""
+"""What ESPnet's trainer is given: examples, batches, augmentations, a loss, a schedule, and safe checkpoints."""
+
+from espnet2_aac.registry import Registry
+
+AUGMENTATIONS = Registry(
+    "augmentation", "augmentations", "augmentations_conf", {"specaug": "espnet2_aac.train.specaug:SpecAugment"}
+)

@@ -1,5 +1,6 @@
 """ESPnet's trainer, made to survive a kill at any moment and to fail aloud."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +20,7 @@ from espnet2_aac.fileio.weights import load_strictly, load_torch_file
 from espnet2_aac.train.optimizer import WarmupLinearDecay
 from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, Summary, best_checkpoint
 
-_PLOTTED = ("loss", "loss_ce", "loss_infonce", "acc", "optim0_lr0")
+_IN_HISTORY = re.compile(r"loss(?!_scale$).*|acc|optim0_lr0")
 
 
 class AACTrainer(Trainer):
@@ -91,7 +92,12 @@ def _complete_last_epoch(folder: Path, criteria: list[list[str]]) -> None:
 def _write_summary(folder: Path, criterion: list[str], max_epoch: int) -> None:
     _, reporter = _read_checkpoint(folder / CHECKPOINT_FILE)
     history = [
-        {f"{phase}.{name}": stats[phase][name] for phase in stats for name in _PLOTTED if name in stats[phase]}
+        {
+            f"{phase}.{name}": stats[phase][name]
+            for phase in stats
+            for name in stats[phase]
+            if _IN_HISTORY.fullmatch(name)
+        }
         for _, stats in sorted(reporter.stats.items())
     ]
     best = reporter.get_best_epoch(*criterion)

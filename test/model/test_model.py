@@ -8,9 +8,11 @@ from espnet2_aac.encoders.base import pad
 from espnet2_aac.errors import AacError
 from espnet2_aac.features.pretrained import architecture_of
 from espnet2_aac.model.caption_model import CaptionModel
-from espnet2_aac.model.losses import info_nce, multitask_loss
+from espnet2_aac.model.layers import Encoded
+from espnet2_aac.model.losses import Forward, info_nce
 from espnet2_aac.settings.training import LossConf, TrainConfig
 from espnet2_aac.store.tokenizer import CaptionTokenizer
+from espnet2_aac.train.objective import Objective
 from test.support import tiny
 
 
@@ -92,9 +94,10 @@ def test_info_nce_is_the_symmetric_mean_at_the_temperature():
 def test_cross_entropy_is_smoothed_and_a_mean_over_tokens():
     logits, targets = torch.tensor([[0.8, 0.2], [0.6, 0.4]]).log(), torch.tensor([0, 1])
     expected = -(0.95 * math.log(0.8) + 0.05 * math.log(0.2) + 0.95 * math.log(0.4) + 0.05 * math.log(0.6)) / 2
-    losses = multitask_loss(logits, targets, torch.eye(2), torch.eye(2), LossConf(infonce_weight=3))
-    assert (losses.cross_entropy.item(), losses.accuracy.item()) == pytest.approx((expected, 0.5))
-    assert losses.total.item() == pytest.approx(expected + 3 * math.log(1 + math.exp(-2)))
+    forward = Forward(None, Encoded(None, None, torch.eye(2)), logits, targets, None, None, torch.eye(2))
+    losses = Objective(TrainConfig(loss_conf=LossConf(infonce_weight=3), losses={"cross_entropy": 0.5}))(forward)
+    assert losses["loss_ce"].item() == pytest.approx(expected)
+    assert losses["loss"].item() == pytest.approx(0.5 * expected + 3 * math.log(1 + math.exp(-2)))
 
 
 def test_embeddings_of_different_sizes_are_an_error():

@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 from transformers import get_linear_schedule_with_warmup
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.settings.training import SpecAugConf
+from espnet2_aac.settings.training import SpecAugConf, TrainConfig
+from espnet2_aac.train.augment import build_augmenter
 from espnet2_aac.train.batches import EpochPlan, validation_batches
 from espnet2_aac.train.optimizer import WarmupLinearDecay, parameter_groups
-from espnet2_aac.train.specaug import augment_spectrogram, mask_tokens
+from espnet2_aac.train.specaug import SpecAugment
 from test.support import tiny
 
 
@@ -71,23 +72,22 @@ def test_biases_and_norms_are_not_decayed():
 
 def test_specaugment_has_the_papers_widths():
     torch.manual_seed(0)
-    one_mask_each = SpecAugConf(time_warp_window=0, freq_masks=1, time_masks=1)
-    masked = [augment_spectrogram(one_mask_each, torch.ones(200, 128)) == 0 for _ in range(600)]
+    one_mask_each = SpecAugment(time_warp_window=0, freq_masks=1, time_masks=1)
+    masked = [one_mask_each.spectrogram(torch.ones(200, 128)) == 0 for _ in range(600)]
     assert max(int(mask.all(0).sum()) for mask in masked) == 63
     assert max(int(mask.all(1).sum()) for mask in masked) == 23
     ramp = torch.arange(200.0)[:, None].expand(200, 128)
-    shifts = [
-        (augment_spectrogram(SpecAugConf(freq_masks=0, time_masks=0), ramp) - ramp).abs().max() for _ in range(50)
-    ]
+    shifts = [(SpecAugment(freq_masks=0, time_masks=0).spectrogram(ramp) - ramp).abs().max() for _ in range(50)]
     assert 3 < max(shifts) < 5.5
     assert SpecAugConf() == SpecAugConf(5, freq_masks=2, freq_mask_ratio=0.5, time_masks=5, time_mask_ratio=0.12)
 
 
 def test_the_token_grid_is_masked_by_whole_bands_and_steps_of_each_clips_own_length():
     torch.manual_seed(0)
-    conf, lengths = SpecAugConf(freq_masks=1, time_masks=1), torch.tensor([400, 1600])
+    augmenter = build_augmenter(TrainConfig(specaug_conf=SpecAugConf(freq_masks=1, time_masks=1)), ["tokens"])
+    lengths = torch.tensor([400, 1600])
     grids = (
-        torch.stack([mask_tokens(conf, torch.ones(2, 1600, 1), lengths, 8)[0, :400].view(50, 8) for _ in range(300)])
+        torch.stack([augmenter.tokens(torch.ones(2, 1600, 1), lengths, 8)[0][0, :400].view(50, 8) for _ in range(300)])
         == 0
     )
     bands, steps = grids.all(1), grids.all(2)

@@ -112,12 +112,18 @@ def test_raw_features_mix_afresh_keep_a_frozen_encoder_out_and_can_unfreeze_it(w
     )
 
     frozen = AACTask.build_model(arguments(work, "pretrain", "raw")).train()
-    assert frozen.augments_spectrogram and not frozen._encoders[0].training
+    assert frozen.augmenter.functions["spectrogram"] and not frozen._encoders[0].training
     assert not [key for key in weights(work.root / "exp/raw/pretrain") if key.startswith("encoder.")]
     before, after = (load_model(work.root / "exp/raw" / stage, True) for stage in ("pretrain", "finetune"))
     assert (
         before.card.encoder.digest == work.experiment().workspace.pretrained.encoder.digest != after.card.encoder.digest
     )
+
+
+def test_the_logged_loss_is_the_sum_of_its_terms_whatever_the_accumulation(work):
+    work.run(last="pretrain", tag="summed", aac_args="--accum_grad 3 --max_epoch 1")
+    [epoch] = read_summary(work.root / "exp/summed/pretrain").history
+    assert epoch["train.loss"] == pytest.approx(epoch["train.loss_ce"] + epoch["train.loss_infonce"])
 
 
 def test_augmentation_acts_in_training_only(finished):
