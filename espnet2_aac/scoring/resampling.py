@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from espnet2_aac.scoring.statistics import Statistic
+from espnet2_aac.scoring.statistics import Statistic, weighted_mean
 
 
 def bleu_statistic(candidates: Sequence[str], references: Sequence[Sequence[str]], order: int) -> Statistic:
@@ -29,6 +29,12 @@ def bleu_statistic(candidates: Sequence[str], references: Sequence[Sequence[str]
         return brevity * precisions.prod(axis=1) ** (1 / order)
 
     return statistic
+
+
+def meteor_statistic(per_clip: Sequence[float], references: Sequence[Sequence[str]]) -> Statistic:
+    """METEOR pools counts that it does not report. A mean weighted by length resamples nearly alike."""
+    lengths = [np.mean([len(text.split()) for text in texts]) for texts in references]
+    return weighted_mean(np.array(per_clip), np.array(lengths))
 
 
 def vocabulary_statistic(candidates: Sequence[str]) -> Statistic:

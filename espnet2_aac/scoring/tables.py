@@ -33,7 +33,11 @@ def score_table(record: Record, paper: Mapping[str, float] | None = None) -> str
             rows[-1].append(shown(name, paper[name]) if name in paper else "")
         if compared and (change := compared.get(name)):
             rows[-1] += [shown(name, change["baseline"]), shown(name, change["value"], "+")]
-            rows[-1] += [span(name, change["low"], change["high"], "+"), f"{change['p_value']:.3f}"]
+            rows[-1] += [span(name, change["low"], change["high"], "+"), _p_value(change["p_value"])]
     notes = [f"{len(record['per_clip'])} clips; scores in percent. Tokenizer: {record['tokenizer']}."]
     notes += [f"Not computed: {names}: {reason}." for reason, names in by_reason(record["not_computed"]).items()]
     return markdown_table(rows) + "\n\n" + "\n".join(f"- {note}" for note in notes)
+
+
+def _p_value(value: float) -> str:
+    return f"{value:.3f}" if value >= 0.001 else "< 0.001"
