@@ -18,8 +18,9 @@ from espnet2_aac.fileio.formats import Record
 from espnet2_aac.fluency import FluencyDetector
 from espnet2_aac.progress import progress
 from espnet2_aac.scoring import catalog, fense, java
-from espnet2_aac.scoring.resampling import bleu_statistic, vocabulary_statistic
-from espnet2_aac.scoring.statistics import Metric, interval, mean_metric, weighted_mean
+from espnet2_aac.scoring.resampling import bleu_statistic, meteor_statistic, vocabulary_statistic
+from espnet2_aac.scoring.spice_cache import remembering
+from espnet2_aac.scoring.statistics import Metric, interval, mean_metric
 from espnet2_aac.text import normalize_caption
 
 _DISFLUENCY_PENALTY = 0.9
@@ -108,12 +109,13 @@ class _Scorer:
                     raise AacError("CIDEr-D weighs n-grams over a set, so it needs at least 2 clips")
                 return mean_metric(cider_d(*self._both)[1][name])
             case "meteor":
-                # METEOR pools counts that it does not report. A mean weighted by length resamples nearly alike.
                 corpus, clips = self._run_java(meteor, *self._both)
-                lengths = np.array([np.mean([len(text.split()) for text in texts]) for texts in self._references])
-                return Metric(float(corpus[name]), clips[name].tolist(), weighted_mean(clips[name].numpy(), lengths))
+                per_clip = clips[name].tolist()
+                return Metric(float(corpus[name]), per_clip, meteor_statistic(per_clip, self._references))
             case "spice":
-                scores = self._run_java(spice, *self._both, tmp_path=str(self._scratch))[1][name]
+                with remembering(self._references, self._scratch) as home:
+                    options = {"cache_path": str(home), "separate_cache_dir": False, "tmp_path": str(self._scratch)}
+                    scores = self._run_java(spice, *self._both, **options)[1][name]
                 return mean_metric(scores.nan_to_num(0.0))  # NaN: neither side had a tuple to match
             case "spider":
                 return mean_metric((self._clips("cider_d") + self._clips("spice")) / 2)
@@ -137,9 +139,9 @@ class _Scorer:
     def _fluency_factor(self) -> np.ndarray:
         return 1 - _DISFLUENCY_PENALTY * self._clips("fer")
 
-    def _run_java(self, function: Callable[..., Any], *texts: Any, **options: str) -> Any:
+    def _run_java(self, function: Callable[..., Any], *texts: Any, **options: object) -> Any:
         try:
-            return function(*texts, **self._java, **options)
+            return function(*texts, **{**self._java, **options})
         except (subprocess.SubprocessError, OSError, ValueError, RuntimeError) as error:
             raise AacError(
                 f"Java failed in {function.__name__} ({first_line(error)[:200]}); check that it has the memory, "
