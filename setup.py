@@ -27,6 +27,7 @@ setup(
         "pyyaml>=6",
         "requests",
         "safetensors",
+        "scipy",
         "soundfile>=0.13",
         "soxr>=1",
         "tensorboard",

@@ -8,6 +8,7 @@ from importlib import import_module
 _COMMANDS = {
     "caption": "caption audio files",
     "score": "score a CSV of captions, or compare two",
+    "compare": "set experiments side by side, over their seeds",
     "prepare": "turn a corpus into Kaldi data directories",
     "generate-mixups": "ask an LLM for mix-up captions",
     "check-encoder": "test an audio encoder against the contract",

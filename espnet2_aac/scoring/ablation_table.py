@@ -7,7 +7,7 @@ from pathlib import Path
 from espnet2_aac.fileio.atomic import write_text
 from espnet2_aac.scoring.catalog import LABELS, label, shown
 from espnet2_aac.scoring.metrics import Evaluation
-from espnet2_aac.scoring.plots import plot_differences
+from espnet2_aac.scoring.plots import Panel, Point, plot_differences
 from espnet2_aac.scoring.statistics import difference, interval
 from espnet2_aac.scoring.tables import markdown_table, span
 from espnet2_aac.settings.inference import RerankWeights
@@ -46,7 +46,8 @@ def write_ablation(table: Path, plot: Path, title: str, rows: Sequence[Row], not
             cells.append("not run")
         lines.append(cells)
 
-    plot_differences({row: astuple(changes[row, headline])[:3] for row in done}, label(headline), plot)
+    points = {row: Point(changes[row, headline]) for row in done}
+    plot_differences([[Panel(title, headline, points)]], "the full model", plot)
     method = (
         f"{clips} clips; scores in percent, with 95 % bootstrap intervals. Differences are paired, from the first row."
     )

@@ -70,6 +70,10 @@ def label(name: str) -> str:
     )
 
 
+def scale(name: str) -> int:
+    """Scores are shown in percent, as papers print them. A vocabulary is a count."""
+    return 1 if name == "vocab.cands" else 100
+
+
 def shown(name: str, value: float, sign: str = "") -> str:
-    """In percent, as papers print it. A vocabulary is a count."""
-    return f"{value:{sign}z.0f}" if name == "vocab.cands" else f"{100 * value:{sign}z.1f}"
+    return f"{scale(name) * value:{sign}z.{0 if scale(name) == 1 else 1}f}"

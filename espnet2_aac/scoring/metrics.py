@@ -21,6 +21,7 @@ from espnet2_aac.scoring import catalog, fense, java
 from espnet2_aac.scoring.resampling import bleu_statistic, meteor_statistic, vocabulary_statistic
 from espnet2_aac.scoring.spice_cache import remembering
 from espnet2_aac.scoring.statistics import Metric, interval, mean_metric
+from espnet2_aac.scoring.stored import digests
 from espnet2_aac.text import normalize_caption
 
 _DISFLUENCY_PENALTY = 0.9
@@ -32,6 +33,7 @@ class Evaluation:
     metrics: dict[str, Metric]
     not_computed: dict[str, str]
     tokenizer: str
+    digests: dict[str, str]  # of the captions and of the references, which tell later what was scored
 
     def to_record(self) -> Record:
         """What `scores.json` holds."""
@@ -42,6 +44,7 @@ class Evaluation:
             "not_computed": self.not_computed,
             "confidence_intervals": {name: interval(m, len(self.names)) for name, m in self.metrics.items()},
             "tokenizer": self.tokenizer,
+            "digests": self.digests,
             "per_clip": {
                 clip: {name: scores[index] for name, scores in per_clip.items()}
                 for index, clip in enumerate(self.names)
@@ -66,7 +69,7 @@ def evaluate(
                 if wanted:
                     raise AacError(f"{catalog.LABELS[name]} cannot be computed: {error}") from error
                 not_computed[name] = str(error)
-    return Evaluation(names, metrics, not_computed, scorer.tokenizer)
+    return Evaluation(names, metrics, not_computed, scorer.tokenizer, digests(names, candidates, references))
 
 
 class _Scorer:
