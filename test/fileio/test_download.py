@@ -6,7 +6,7 @@ import py7zr
 import pytest
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.download import Remote, download, unpack
+from espnet2_aac.fileio.download import Remote, download, remote_size, unpack
 from test.support.servers import Files, serve
 
 DATA = bytes(range(256)) * 2000
@@ -49,3 +49,39 @@ def test_a_7z_with_a_link_is_refused(tmp_path):
         archive.write(tmp_path / "link", "link")
     with pytest.raises(AacError, match="outside the folder"):
         unpack(tmp_path / "a.7z", tmp_path / "folder")
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    monkeypatch.setattr("espnet2_aac.fileio.download.time.sleep", (pauses := []).append)
+    return pauses
+
+
+def busy(answers):
+    """Gives `answers` in turn, where None is the file, and then the file. Like Zenodo, it wants a client's name."""
+
+    def respond(handler, body):
+        if not handler.headers["User-Agent"].startswith("espnet2-aac"):
+            handler.send(403, b"")
+        elif answers and (answer := answers.pop(0)):
+            handler.send(answer[0], b"", {"Retry-After": answer[1]} if answer[1:] else {})
+        else:
+            Files({"a": DATA})(handler, body)
+
+    return respond
+
+
+def test_a_busy_server_is_waited_out_in_the_survey_and_in_the_download(tmp_path, pauses):
+    with serve(busy([(429, 70), (504,), None, None, (503, "soon")])) as address:
+        assert remote_size(f"{address}/a") == len(DATA)
+        assert download(Remote(f"{address}/a", CHECKSUM), tmp_path / "a").read_bytes() == DATA
+    assert pauses == [70, 4, 1]
+
+
+@pytest.mark.parametrize(
+    ("answer", "message", "seconds"), [((502,), "status 502", 120), ((429, 3600), "60 minutes", 0), ((410,), "410", 0)]
+)
+def test_the_waiting_is_bounded(pauses, answer, message, seconds):
+    with serve(busy([answer] * 100)) as address, pytest.raises(AacError, match=message):
+        remote_size(f"{address}/a")
+    assert sum(pauses) == seconds
