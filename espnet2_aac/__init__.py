@@ -6,6 +6,7 @@ from typing import Any
 # Imported on first use, so that light commands and `--help` do not wait for torch.
 _PUBLIC = {
     "AacError": "espnet2_aac.errors",
+    "Asset": "espnet2_aac.fileio.assets",
     "AudioEncoder": "espnet2_aac.encoders.base",
     "Captioner": "espnet2_aac.captioner",
     "Decoder": "espnet2_aac.model.decoder",
