@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.errors import AacError, first_line
+from espnet2_aac.errors import AacError
 
 
 @command()
@@ -14,14 +14,17 @@ def main(words: Sequence[str] | None = None) -> None:
 
     import torch
 
+    from espnet2_aac.devices import OTHER_BUILD, usable_device
+
     way_out = "On a cluster, choose Slurm in cmd.sh. To use the CPU, give --ngpu 0"
     if (found := torch.cuda.device_count()) < count:
-        raise AacError(f"{count} asked for, and PyTorch finds {found}. {way_out}")
+        hint = "" if found else f". {OTHER_BUILD}"  # with too old a driver, it finds none
+        raise AacError(f"{count} asked for, and PyTorch finds {found}. {way_out}{hint}")
     try:
         for index in range(count):
-            torch.ones(8, device=f"cuda:{index}").sum().item()
-    except RuntimeError as error:
-        raise AacError(f"this PyTorch cannot use the GPU ({first_line(error)}). {way_out}") from error
+            usable_device(f"cuda:{index}")
+    except AacError as error:
+        raise AacError(f"{error}. {way_out}") from error
 
 
 if __name__ == "__main__":

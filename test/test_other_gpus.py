@@ -1,0 +1,88 @@
+"""Other builds of PyTorch: the installer, with a stub for uv and Python, and the error that names them."""
+
+import shutil
+
+import pytest
+import torch
+
+from espnet2_aac.devices import usable_device
+from espnet2_aac.errors import AacError
+from test.support import shell, tiny
+
+# It is every program of the environment. As uv, it logs its arguments and the pins that it is given.
+STUB = r"""#!/usr/bin/env bash
+case "${0##*/} $*" in
+    "python3 --version") echo Python 3.12.0 ;;
+    "python3 -m venv --clear "*)
+        mkdir -p "$4/bin" && for name in python3 uv espnet2-aac; do cp "$0" "$4/bin/$name"; done ;;
+    "uv pip freeze"*) printf '%s\n' numpy==2 nvidia-nccl-cu13==2 torch==2 torch-complex==1 triton==3 ;;
+    "uv "*)
+        [[ $* != *unreachable* ]] || exit 2
+        echo "$*" >>"$LOG"
+        while (($#)); do if [[ $1 == --requirements ]]; then cat -- "$2" >"$LOG.pins"; fi; shift; done ;;
+esac
+"""
+
+
+@pytest.fixture
+def install(tmp_path):
+    """Runs a copy of the script. Returns the calls to uv that change something, and the packages last asked for."""
+    (tmp_path / "tools").mkdir()
+    for name in "tools/install.sh", "tools/requirements.txt", "setup.py":
+        shutil.copy(tiny.ROOT / name, tmp_path / name)
+    (stub := tmp_path / "python3").write_text(STUB)
+    stub.chmod(0o755)
+
+    def run(*words, succeeds=True):
+        for path in (log := tmp_path / "log"), (pins := tmp_path / "log.pins"):
+            path.write_text("")
+        shell.run([tmp_path / "tools/install.sh", *words], succeeds=succeeds, PYTHON=stub, LOG=log)
+        calls = [line for line in log.read_text().splitlines() if "--dry-run" not in line]
+        return calls, {line.partition("==")[0] for line in pins.read_text().splitlines()}
+
+    return run
+
+
+def test_another_build_comes_without_the_default_ones_cuda_and_is_remembered(install, tmp_path):
+    (call,), default_pins = install()
+    assert "--torch-backend" not in call and "nvidia-cublas" in default_pins
+
+    (removal, call), pins = install("--torch", "cpu")
+    assert removal.split()[-3:] == ["nvidia-nccl-cu13", "torch", "triton"] and "numpy" not in removal
+    assert "--torch-backend cpu" in call and {"torch", "torchaudio", "torch-complex", "numpy"} <= pins
+    assert {name.partition("-")[0] for name in default_pins - pins} == {"nvidia", "cuda", "triton"}
+
+    assert install("--if-needed")[0] == []
+    with (tmp_path / "tools/requirements.txt").open("a") as stream:
+        stream.write("newer==1\n")
+    (call,), pins = install("--if-needed")
+    assert "--torch-backend cpu" in call and "newer" in pins
+
+    (_, call), pins = install("--torch", "default")
+    assert "--torch-backend" not in call and default_pins < pins
+
+
+def test_a_build_that_cannot_be_had_leaves_the_environment_as_it_was(install):
+    install("--torch", "cu126")
+    assert install("--torch", "unreachable", succeeds=False)[0] == []
+    assert install("--if-needed")[0] == install("--torch", "cu126")[0] == []
+
+
+@pytest.mark.parametrize("words", [["--torch"], ["--torch", "--if-needed"], ["--torch", "a b"], ["--cpu"]])
+def test_a_wrong_option_installs_nothing(install, words):
+    assert install(*words, succeeds=False)[0] == []
+
+
+def test_a_card_without_kernels_is_found_and_the_way_out_is_named(monkeypatch):
+    from espnet2_aac.bin import check_gpu
+
+    def no_kernel(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    assert usable_device("cpu") == "cpu"
+    with pytest.raises(AacError, match=r"^the device 'gpu' cannot be used \(.*\)$"):
+        usable_device("gpu")
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(AacError, match=r"no kernel image.*tools/install\.sh --torch.*--ngpu 0"):
+        check_gpu.main.__wrapped__(["1"])
