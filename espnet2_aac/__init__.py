@@ -8,6 +8,7 @@ _PUBLIC = {
     "AacError": "espnet2_aac.errors",
     "Asset": "espnet2_aac.fileio.assets",
     "AudioEncoder": "espnet2_aac.encoders.base",
+    "Candidates": "espnet2_aac.decode.scorers",
     "Captioner": "espnet2_aac.captioner",
     "Decoder": "espnet2_aac.model.decoder",
     "Forward": "espnet2_aac.model.losses",

@@ -10,17 +10,13 @@ import numpy as np
 import torch
 
 from espnet2_aac.decode.hypothesis import Hypothesis
-from espnet2_aac.decode.rerank import add_scores, rerank
-from espnet2_aac.decode.search import search
-from espnet2_aac.encoders.base import extract_features
 from espnet2_aac.errors import AacError, first_line
-from espnet2_aac.fileio.audio import Wave, wave_digest
 from espnet2_aac.fileio.sources import Encoded
 from espnet2_aac.fileio.windows import audio_windows
+from espnet2_aac.pipeline import Pipeline
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.settings.model import RELEASED_MODEL
 from espnet2_aac.store.load import load_model
-from espnet2_aac.store.scorers import load_detector, load_embedder
 from espnet2_aac.store.trained import TrainedModel
 from espnet2_aac.validation import build
 
@@ -40,13 +36,11 @@ class Caption(Hypothesis):
 
 
 class Captioner:
-    """Build one with `from_pretrained`."""
+    """Build one with `from_pretrained`. Threads can share it."""
 
     def __init__(self, trained: TrainedModel, config: InferenceConfig, device: str) -> None:
-        self._trained, self._config, self._device = trained, config, device
-        self._embed = load_embedder(trained.card.embedder, config, device)
-        self._is_fluent = load_detector(config, device)
-        trained.to(device)
+        self._pipeline = Pipeline([trained.card], lambda: [trained], config, device)
+        self._pipeline.load()
 
     @classmethod
     def from_pretrained(
@@ -84,7 +78,7 @@ class Captioner:
     @property
     def max_seconds(self) -> float:
         """Longer audio is captioned in windows."""
-        return self._trained.card.max_seconds
+        return min(card.max_seconds for card in self._pipeline.cards)
 
     def __call__(self, audio: AudioInput, sample_rate: int | None = None) -> list[Caption]:
         """The candidates, best first. For audio over `max_seconds`: each window's best, in order of time.
@@ -103,21 +97,12 @@ class Captioner:
 
     def windows(self, audio: AudioInput, sample_rate: int | None = None) -> Iterator[list[Caption]]:
         """The candidates of each window in turn. Only one window of a file is in memory at a time."""
-        rate = self._trained.card.encoder.sample_rate
         for window in audio_windows(audio, self.max_seconds, sample_rate):
             try:
-                candidates = self._candidates(window.at(rate))
+                [candidates] = self._pipeline([window])
             except AacError as error:
                 raise AacError(f"{window.name}: {error}") from error
             yield [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in candidates]
-
-    def _candidates(self, wave: Wave) -> list[Hypothesis]:
-        trained, config = self._trained, self._config
-        features = extract_features(trained.encoder, [torch.from_numpy(wave).to(self._device)])
-        lists = search(trained.model, trained.tokenizer.decode, features, [wave_digest(wave)], config)
-        if config.method == "beam":
-            return list(lists[0].hypotheses)
-        return rerank(add_scores(lists, self._embed), config.rerank_conf, self._is_fluent)[0]
 
 
 def _usable_device(device: str | torch.device | None) -> str:

@@ -4,6 +4,7 @@ import shutil
 import sys
 import tracemalloc
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import soundfile
 import torch
 
 from espnet2_aac import AacError, Captioner
+from espnet2_aac.fileio.datadir import read_mapping
 from espnet2_aac.store.nbest import read_nbest
 from test.support import toy
 from test.support.tiny import noise, write_noise
@@ -63,6 +65,23 @@ def test_files_arrays_and_tensors_give_the_same_captions(captioner, tmp_path):
         assert captioner(samples, 44100) == expected
     with pytest.raises(AacError, match="need their rate"):
         captioner(stereo)
+
+
+def test_threads_share_a_captioner(captioner):
+    clips = [noise(0.5 + index / 8, seed=index) for index in range(16)]
+    expected = [captioner(clip, 16000) for clip in clips]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(captioner, clips * 3, [16000] * 48)) == expected * 3
+
+
+def test_a_packed_model_reranks_with_the_embedder_of_stage_11(work):
+    """Naming the model's own embedder again keeps its settings."""
+    options = {"tag": "sized", "aac_args": "--embedder_conf size=8 --max_epoch 1", "finetune_args": "--max_epoch 1"}
+    work.run(last="pack", **options, inference_args="--embedder test.support.toy:WordEmbedder")
+    packed = Captioner.from_pretrained(work.root / "exp/sized/model.zip", allow_import=True)
+    ranked = read_nbest(work.root / "exp/sized/decode/decode/synth_test/ranked.jsonl")["synth_test-00000"]
+    found = packed(read_mapping(work.root / "data/synth_test/wav.scp")["synth_test-00000"])
+    assert [c.similarity for c in found] == pytest.approx([h.similarity for h in ranked.hypotheses], abs=1e-4)
 
 
 def test_silence_gets_a_caption(captioner):

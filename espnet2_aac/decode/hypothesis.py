@@ -1,6 +1,7 @@
 """What decoding returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Hypothesis:
     similarity: float | None = None  # the encoder score: a cosine
     consensus: float | None = None
     fluent: bool | None = None
+    scores: dict[str, float] = field(default_factory=dict, hash=False)  # by scorer, the three above included
+
+    def scored(self, scores: dict[str, float]) -> Self:
+        return replace(self, scores=scores, similarity=scores.get("encoder"), consensus=scores.get("consensus"))
 
 
 @dataclass(frozen=True)

@@ -1,58 +1,29 @@
-"""Hybrid reranking: the decoder's and the encoder's scores, weighted, and then the fluency filter."""
+"""Hybrid reranking: a weighted sum of the scorers' values, and then the fluency filter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
+from espnet2_aac.decode.hypothesis import Hypothesis
 
-from espnet2_aac.decode.consensus import consensus_scores
-from espnet2_aac.decode.hypothesis import Hypothesis, NBest
-from espnet2_aac.errors import AacError
-from espnet2_aac.settings.inference import RerankWeights
-
-type Embed = Callable[[Sequence[str]], np.ndarray]  # texts to (N, E)
 type IsFluent = Callable[[Sequence[str]], Sequence[bool]]
 
-NO_EMBEDDING_HEAD = (
-    "the model was trained without an embedder, so encoder reranking is not possible; "
-    "use beam search, or set the weight 'encoder' in rerank_conf to 0"
-)
+
+def with_scores(
+    lists: Sequence[Sequence[Hypothesis]], scores: Mapping[str, Sequence[Sequence[float]]]
+) -> list[list[Hypothesis]]:
+    """`scores` holds, by scorer, the values of each list's candidates."""
+    return [
+        [h.scored({name: values[clip][rank] for name, values in scores.items()}) for rank, h in enumerate(hypotheses)]
+        for clip, hypotheses in enumerate(lists)
+    ]
 
 
-def add_scores(lists: Sequence[NBest], embed: Embed | None) -> list[list[Hypothesis]]:
-    """Fill in each candidate's consensus and, given `embed`, its similarity. A text is embedded once."""
-    vectors = {}
-    if embed is not None:
-        if any(nbest.audio_embedding is None for nbest in lists):
-            raise AacError(NO_EMBEDDING_HEAD)
-        texts = list(dict.fromkeys(h.text for nbest in lists for h in nbest.hypotheses))
-        vectors = dict(zip(texts, embed(texts), strict=True))
-
-    scored = []
-    for nbest in lists:
-        audio = np.array(nbest.audio_embedding)
-        agreement = consensus_scores([h.text for h in nbest.hypotheses], [h.count for h in nbest.hypotheses])
-        scored.append(
-            [
-                replace(h, consensus=consensus, similarity=_cosine(audio, vectors[h.text]) if vectors else None)
-                for h, consensus in zip(nbest.hypotheses, agreement, strict=True)
-            ]
-        )
-    return scored
-
-
-def weighted_score(hypothesis: Hypothesis, weights: RerankWeights) -> float:
-    score = weights.decoder * hypothesis.log_prob
-    for weight, value in (weights.encoder, hypothesis.similarity), (weights.consensus, hypothesis.consensus):
-        if weight:
-            if value is None:
-                raise AacError("a reranking weight is above 0, but its score was not computed")
-            score += weight * value
-    return score
+def weighted_score(hypothesis: Hypothesis, weights: Mapping[str, float]) -> float:
+    return sum(weight * hypothesis.scores[name] for name, weight in weights.items() if weight)
 
 
 def rerank(
-    lists: Sequence[Sequence[Hypothesis]], weights: RerankWeights, is_fluent: IsFluent | None
+    lists: Sequence[Sequence[Hypothesis]], weights: Mapping[str, float], is_fluent: IsFluent | None
 ) -> list[list[Hypothesis]]:
     """Each list by falling score, ties going to the likelier caption, with the best fluent one moved first.
 
@@ -71,12 +42,3 @@ def rerank(
         depth += 1
         waiting = [nbest for nbest in waiting if not nbest[0].fluent and depth < len(nbest)]
     return ranked
-
-
-def _cosine(audio: np.ndarray, caption: np.ndarray) -> float:
-    if audio.shape != caption.shape:
-        raise AacError(
-            f"the model's audio embeddings have {audio.size} values, but the embedder's have {caption.size}; "
-            "name the embedder that the model was trained with"
-        )
-    return float(audio @ caption / max(np.linalg.norm(audio) * np.linalg.norm(caption), 1e-12))

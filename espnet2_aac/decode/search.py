@@ -1,5 +1,6 @@
 """From clips' features to their n-best lists of text."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -7,11 +8,13 @@ import torch
 from torch import Tensor
 
 from espnet2_aac.decode.beam import beam_search
+from espnet2_aac.decode.ensemble import EnsembleStepper
 from espnet2_aac.decode.hypothesis import Hypothesis, NBest, TokenSequence
 from espnet2_aac.decode.sampling import sample
 from espnet2_aac.encoders.base import pad
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.fingerprint import digest
+from espnet2_aac.kernels import full_fp32
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.text import normalize_caption
@@ -20,26 +23,30 @@ type Detokenize = Callable[[Sequence[int]], str]
 
 
 @torch.no_grad()
+@full_fp32()
 def search(
-    model: CaptionModel,
+    models: Sequence[CaptionModel],
     detokenize: Detokenize,
-    features: Sequence[Tensor],
+    features: Sequence[Sequence[Tensor]],
     audio_digests: Sequence[str],
     config: InferenceConfig,
 ) -> list[NBest]:
-    """Decode clips of (P, D) features together. A clip's samples follow from its audio and the seed."""
-    if config.search_conf.max_length > (model.decoder.max_tokens or config.search_conf.max_length):
-        raise AacError(f"max_length is above the {model.decoder.max_tokens} positions of the decoder")
-    encoded = model.encode(*pad(features))
-    if not encoded.memory.isfinite().all():
+    """Decode clips together, with each model's (P, D) features. A clip's samples follow from its audio and the seed."""
+    limit = min(model.decoder.max_tokens or math.inf for model in models)
+    if config.search_conf.max_length > limit:
+        raise AacError(f"max_length is {config.search_conf.max_length}, but the decoder has {limit} positions")
+    encoded = [model.encode(*pad(clips)) for model, clips in zip(models, features, strict=True)]
+    if not all(own.memory.isfinite().all() for own in encoded):
         raise AacError("the model's output is NaN or infinite: its weights or the audio are damaged")
+    steppers = [model.decoder.start(own) for model, own in zip(models, encoded, strict=True)]
+    stepper = steppers[0] if len(steppers) == 1 else EnsembleStepper(steppers, encoded[0])
     if config.method == "beam":
-        found = beam_search(model.decoder.start(encoded), config.beam_conf)
+        found = beam_search(stepper, config.beam_conf)
     else:
-        seeds = [int(digest(config.seed, audio), 16) for audio in audio_digests]
-        found = sample(model.decoder.start(encoded), config.sample_conf, seeds)
+        found = sample(stepper, config.sample_conf, [int(digest(config.seed, audio), 16) for audio in audio_digests])
         found = [sorted(sequences, key=lambda sequence: -sequence.log_prob) for sequences in found]
-    embeddings = [None] * len(found) if encoded.embedding is None else map(tuple, encoded.embedding.tolist())
+    parts = [own.embedding for own in encoded if own.embedding is not None]
+    embeddings = map(tuple, torch.cat(parts, dim=1).tolist()) if len(parts) == len(models) else [None] * len(found)
     return [
         NBest(merge_duplicates(sequences, detokenize), embedding)
         for sequences, embedding in zip(found, embeddings, strict=True)

@@ -3,9 +3,10 @@
 import inspect
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -13,8 +14,11 @@ from torch.nn.utils.rnn import pad_sequence
 from espnet2_aac.config import Conf
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
+from espnet2_aac.kernels import full_fp32
 
 type Augment = Callable[[Tensor], Tensor]  # one clip's spectrogram (frames, bins), in and out
+
+_GPU_BATCH_SECONDS = 400
 
 
 class AudioEncoder(nn.Module, ABC):
@@ -70,7 +74,21 @@ def unpad(batch: Tensor, lengths: Tensor) -> list[Tensor]:
 
 
 @torch.no_grad()
+@full_fp32()
 def extract_features(encoder: nn.Module, waves: Sequence[Tensor]) -> list[Tensor]:
     """The tokens (P, D) of each wave (N,), which must be on the encoder's device."""
     features, lengths, *_ = encoder(*pad(waves))  # ESPnet's encoders return a third value
     return unpad(features, lengths)
+
+
+def encode_waves(encoder: Any, waves: Iterable[np.ndarray], device: str) -> Iterator[Tensor]:
+    """The tokens of each wave. A CPU takes one clip at a time: batches would only leave its cache, and so not a bit of
+    a clip's features depends on its neighbours."""
+    budget = 0 if device == "cpu" else _GPU_BATCH_SECONDS * encoder.sample_rate
+    batch: list[Tensor] = []
+    for wave in waves:
+        batch.append(torch.from_numpy(wave).to(device))
+        if (len(batch) + 1) * max(map(len, batch)) > budget:
+            yield from extract_features(encoder, batch)
+            batch = []
+    yield from extract_features(encoder, batch) if batch else ()

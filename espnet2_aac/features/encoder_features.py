@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from espnet2_aac.errors import AacError
 from espnet2_aac.features.audio import Audio, AudioDump
 from espnet2_aac.features.shards import ShardedStep
@@ -13,24 +15,15 @@ from espnet2_aac.fileio.audio import read_audio
 from espnet2_aac.fileio.datadir import read_mapping, write_table
 from espnet2_aac.fileio.formats import Record
 
-# On a CPU, larger batches only leave the cache.
-_BATCH_SECONDS = {"cpu": 20, "cuda": 400}
-
 
 def encode_clips(encoder: Any, clips: Sequence[Audio], device: str) -> Iterator[Matrix]:
-    """The features of each clip, computed in batches of neighbours."""
-    import torch
+    from espnet2_aac.encoders.base import encode_waves
 
-    from espnet2_aac.encoders.base import extract_features
-
-    budget = _BATCH_SECONDS[device.partition(":")[0]] * encoder.sample_rate
-    size = max(1, budget // max(clip.samples for clip in clips))
-    for batch in (clips[start : start + size] for start in range(0, len(clips), size)):
-        waves = [torch.from_numpy(read_audio(clip.path, encoder.sample_rate)).to(device) for clip in batch]
-        for clip, features in zip(batch, extract_features(encoder, waves), strict=True):
-            if not features.isfinite().all():
-                raise AacError(f"{clip.path}: the encoder's output for clip {clip.id} is NaN or infinite")
-            yield features.float().cpu().numpy()
+    waves = (read_audio(clip.path, encoder.sample_rate) for clip in clips)
+    for clip, features in zip(clips, encode_waves(encoder, waves, device), strict=True):
+        if not np.isfinite(matrix := features.float().cpu().numpy()).all():
+            raise AacError(f"{clip.path}: the encoder's output for clip {clip.id} is NaN or infinite")
+        yield matrix
 
 
 class FeatureDump(ShardedStep[Audio]):

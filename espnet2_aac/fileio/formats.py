@@ -20,9 +20,15 @@ VERSIONS = {
     "embeddings": 1,
     "mixups": 1,
     "nbest": 1,
+    "ranked": 2,
+    "candidate_scores": 1,
     "scores": 1,
     "experiment": 1,
 }
+
+
+class Damaged(AacError):
+    """A stored file is not as it was written."""
 
 
 def versioned(kind: str, record: Record) -> Record:
@@ -32,7 +38,7 @@ def versioned(kind: str, record: Record) -> Record:
 def check_version(kind: str, record: object, where: object) -> Record:
     """`record` without its version, if this release can read it."""
     if not isinstance(record, dict) or not isinstance(record.get("version"), int):
-        raise AacError(f"{where}: not one of our {kind} files: it has no format version")
+        raise Damaged(f"{where}: not one of our {kind} files: it has no format version")
     if record["version"] > VERSIONS[kind]:
         raise AacError(
             f"{where}: {kind} format {record['version']} is newer than this release reads "
@@ -45,11 +51,19 @@ def parse_json(data: bytes | str, where: object) -> Any:
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise AacError(f"{where}: damaged, not valid JSON ({error})") from error
+        raise Damaged(f"{where}: damaged, not valid JSON ({error})") from error
 
 
 def load(kind: str, path: Path) -> Record:
     return check_version(kind, parse_json(path.read_bytes(), path), path)
+
+
+def load_if_whole(kind: str, path: Path) -> Record | None:
+    """None for a file that is missing or damaged, and so is to be made again."""
+    try:
+        return load(kind, path)
+    except (FileNotFoundError, Damaged):
+        return None
 
 
 def save(kind: str, path: Path, record: Record) -> None:

@@ -12,23 +12,23 @@ from espnet2_aac.recipe.scoring import evaluate_set
 from espnet2_aac.recipe.step import Fingerprinted
 from espnet2_aac.recipe.variants import variant_of
 from espnet2_aac.scoring import catalog
-from espnet2_aac.settings.inference import RerankWeights
+from espnet2_aac.settings.inference import PAPER_WEIGHTS
 
 TABLE_FILE, PLOT_FILE = "ABLATION.md", "ablation.png"
 
-_HYBRID = RerankWeights()
+_HYBRID = PAPER_WEIGHTS
 # A row's model, and the weights from which its tuning starts. None is beam search.
-_ROWS: dict[str, tuple[str, RerankWeights | None]] = {
+_ROWS: dict[str, tuple[str, dict[str, float] | None]] = {
     "Full model": ("full", _HYBRID),
-    "Decoder reranking only": ("full", RerankWeights(1, 0)),
-    "Encoder reranking only": ("full", RerankWeights(0, 1)),
+    "Decoder reranking only": ("full", _HYBRID | {"decoder": 1, "encoder": 0}),
+    "Encoder reranking only": ("full", _HYBRID | {"decoder": 0, "encoder": 1}),
     "Beam search": ("full", None),
     "No mix-ups": ("no_mixup", _HYBRID),
     "No mix-ups, beam search": ("no_mixup", None),
     "No embedding loss, beam search": ("no_embedding", None),
     "Other encoder": ("other_encoder", _HYBRID),
     "Other encoder, beam search": ("other_encoder", None),
-    "Full model with consensus": ("full", RerankWeights(0.3, 0.7, 0.01)),
+    "Full model with consensus": ("full", _HYBRID | {"consensus": 0.01}),
 }
 
 
@@ -62,7 +62,7 @@ class Ablation(Fingerprinted):
                 notes.append(f"Not run: {name}: {run}.")
                 continue
             weights = run.tune(start).weights if start else None
-            captions = [nbest[0].text for nbest in run.ranked(run.scored(self._set), weights or _HYBRID)]
+            captions = [nbest[0].text for nbest in run.pipeline.rank(run.scored(self._set), weights or _HYBRID)]
             rows.append(Row(name, evaluate_set(self.experiment, self._set, run.clips(self._set), captions), weights))
         folder = self.experiment.folder
         write_ablation(folder / TABLE_FILE, folder / PLOT_FILE, f"{self.experiment.tag} on {self._set}", rows, notes)

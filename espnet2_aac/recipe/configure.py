@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from espnet2_aac.config import Conf, flatten, merge, parse_overrides, read_config
+from espnet2_aac.decode import SCORERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.scoring.catalog import resolve_names
@@ -66,7 +67,10 @@ def configure(options: Mapping[str, str]) -> Experiment:
         "metrics": resolve_names(options["metrics"].split()),
         "ngpu": int(options["ngpu"]),
     }
-    return build(Experiment, settings, "the options")
+    experiment = build(Experiment, settings, "the options")
+    for name in experiment.inference.rerank_conf:
+        SCORERS.target(name)
+    return experiment
 
 
 def _layered(options: Mapping[str, str], kind: str, read: Callable[[Path], Conf] = read_config) -> tuple[Conf, str]:

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from espnet2_aac.decode.rerank import NO_EMBEDDING_HEAD
+from espnet2_aac.decode.scorers import NO_EMBEDDING_HEAD
 from espnet2_aac.errors import AacError
 from espnet2_aac.features.audio import Audio
 from espnet2_aac.features.encoder_features import encode_clips
@@ -79,7 +79,7 @@ class Decoding(ShardedStep[Audio]):
                     raise AacError(f"clip {clip.id} ({clip.path}): {error}") from error
             features = [torch.from_numpy(matrix).to(self._device) for _, matrix in batch]
             lists = search(
-                trained.model, trained.tokenizer.decode, features, [c.digest for c, _ in batch], self._config
+                [trained.model], trained.tokenizer.decode, [features], [c.digest for c, _ in batch], self._config
             )
             records += [nbest_record(clip.id, nbest) for (clip, _), nbest in zip(batch, lists, strict=True)]
         return records

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.fingerprint import Fingerprint, file_digest
+from espnet2_aac.pipeline import Pipeline
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.step import Fingerprinted
 from espnet2_aac.store.card import CARD_FILE, WEIGHTS_FILE, ModelCard, read_card
@@ -64,6 +65,9 @@ class ModelSource(Fingerprinted):
     def card(self) -> ModelCard:
         _ = self.digest  # for its message if there is no model
         return read_card(self.folder)
+
+    def pipeline(self, device: str) -> Pipeline:
+        return Pipeline([self.card], lambda: [self.load()], self.experiment.inference, device)
 
     def load(self) -> "TrainedModel":
         from espnet2_aac.store.load import load_model

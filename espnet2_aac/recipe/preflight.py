@@ -9,8 +9,8 @@ from pathlib import Path
 
 from espnet2_aac.config import Conf
 from espnet2_aac.corpora.survey import Survey
-from espnet2_aac.decode.rerank import NO_EMBEDDING_HEAD
-from espnet2_aac.embedders import EMBEDDERS, choose_embedder
+from espnet2_aac.decode.scorers import NO_EMBEDDING_HEAD
+from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.features.pretrained import architecture_of
@@ -25,7 +25,7 @@ from espnet2_aac.registry import Registry
 from espnet2_aac.scoring import catalog
 from espnet2_aac.scoring.fense import fetch_fense_models
 from espnet2_aac.store.locate import model_asset
-from espnet2_aac.store.scorers import load_embedder
+from espnet2_aac.store.scorers import load_embedder, reranking_embedder
 from espnet2_aac.validation import check_arguments
 
 logger = logging.getLogger(__name__)
@@ -142,8 +142,8 @@ class Preflight:
         override = experiment.inference.embedder
         if card is None or not experiment.inference.uses_embedder or (card.local_files and override is None):
             return []
-        name, conf = (card.name, card.conf) if override is None else choose_embedder(override)
-        return _declared(EMBEDDERS, name, card.conf | conf if name == card.name else conf, given=1)
+        card = reranking_embedder(card, override)
+        return _declared(EMBEDDERS, card.name, card.conf, given=1)
 
     def _detector_assets(self) -> list[Asset]:
         asset = detector_asset(self._experiment.inference.fluency_detector)
@@ -171,8 +171,10 @@ class Preflight:
         experiment, source = self._experiment, ModelSource(self._experiment)
         source.run()
         card = experiment.workspace.pretrained.embedder if experiment.trains else source.card.embedder
-        embed = load_embedder(card, experiment.inference, "cpu")
-        if embed is not None and card is not None and (size := embed(["a sound"]).shape[1]) != card.size:
+        if not experiment.inference.uses_embedder:
+            return
+        card = reranking_embedder(card, experiment.inference.embedder)
+        if (size := load_embedder(card, "cpu")(["a sound"]).shape[1]) != card.size:
             raise AacError(f"its vectors have {size} values, but the model's audio embeddings have {card.size}")
 
     def _check_llm(self) -> None:

@@ -1,31 +1,30 @@
 """Stage 11: from n-best lists to one caption a clip."""
 
-import itertools
 import logging
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from espnet2_aac.decode.hypothesis import Hypothesis, NBest
-from espnet2_aac.decode.rerank import Embed, IsFluent, add_scores, rerank
+from espnet2_aac.decode.rerank import with_scores
+from espnet2_aac.decode.scorers import Candidates
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio import formats
 from espnet2_aac.fileio.atomic import write_text
+from espnet2_aac.fileio.audio import Wave, read_clip
 from espnet2_aac.fileio.captions import format_candidates
 from espnet2_aac.fileio.datadir import Clip, read_data_dir
 from espnet2_aac.fileio.fingerprint import Fingerprint, digest, signature
-from espnet2_aac.progress import progress
+from espnet2_aac.pipeline import Pipeline
 from espnet2_aac.recipe.decoding import NBEST_FILE, Decoding
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.model_source import ModelSource
+from espnet2_aac.recipe.score_store import scorer_identity, stored_scores
 from espnet2_aac.recipe.step import Fingerprinted
-from espnet2_aac.settings.inference import RerankWeights
+from espnet2_aac.settings.inference import PAPER_WEIGHTS
 from espnet2_aac.store.nbest import nbest_record, read_nbest
-from espnet2_aac.store.scorers import load_detector, load_embedder
 
 if TYPE_CHECKING:
     from espnet2_aac.scoring.tuning import Tuning
@@ -45,9 +44,16 @@ class Reranking(Fingerprinted):
     def fingerprints(self) -> dict[str, Fingerprint]:
         config, settings = self.experiment.inference, None
         if config.method == "sample":
-            embedder = config.uses_embedder and signature(config.embedder or asdict(self.source.card)["embedder"])
+            embedder = config.uses_embedder and scorer_identity(self.pipeline, "encoder")
             tuned_on = config.tune_rerank and self.tuning_inputs()
-            settings = (config.rerank_conf, embedder, config.fluency and signature(config.fluency_detector), tuned_on)
+            others = [scorer_identity(self.pipeline, name) for name in config.scorers if name not in PAPER_WEIGHTS]
+            settings = (
+                config.rerank_conf,
+                embedder,
+                config.fluency and signature(config.fluency_detector),
+                tuned_on,
+                *others,
+            )
         return {
             name: Fingerprint(
                 self.experiment.decode_dir(name),
@@ -67,14 +73,14 @@ class Reranking(Fingerprinted):
         config, folder, clips = self.experiment.inference, self.experiment.decode_dir(part), self.clips(part)
         tuning = self._tuning if config.method == "sample" and config.tune_rerank else None
         weights = tuning.weights if tuning else config.rerank_conf
-        ranked = self.ranked(self.scored(part), weights)
+        ranked = self.pipeline.rank(self.scored(part), weights)
         if unfluent := [clip.name for clip, nbest in zip(clips, ranked, strict=True) if nbest[0].fluent is False]:
             logger.warning(
                 "%d clips have no fluent candidate and keep their best, such as %r", len(unfluent), unfluent[0]
             )
         records = (nbest_record(clip.id, NBest(tuple(nbest), None)) for clip, nbest in zip(clips, ranked, strict=True))
-        formats.save_lines("nbest", folder / RANKED_FILE, records)
-        formats.save("nbest", folder / WEIGHTS_FILE, {"weights": asdict(weights), "tuning": tuning and asdict(tuning)})
+        formats.save_lines("ranked", folder / RANKED_FILE, records)
+        formats.save("ranked", folder / WEIGHTS_FILE, {"weights": weights, "tuning": tuning and asdict(tuning)})
         rows = ((clip.name, nbest[0].text) for clip, nbest in zip(clips, ranked, strict=True))
         write_text(folder / CAPTIONS_FILE, format_candidates(rows))
 
@@ -94,13 +100,18 @@ class Reranking(Fingerprinted):
         if name not in self._scored:
             stored = read_nbest(self.experiment.decode_dir(name) / NBEST_FILE)
             lists = [stored[clip.id] for clip in self.clips(name)]
-            if self.experiment.inference.method == "beam":
-                return [list(nbest.hypotheses) for nbest in lists]
-            self._scored[name] = add_scores(lists, self._embed_with_progress if self._embedder else None)
+            clips = [
+                Candidates(nbest.hypotheses, nbest.audio_embedding, partial(_samples, clip))
+                for nbest, clip in zip(lists, self.clips(name), strict=True)
+            ]
+            folder, key = self.experiment.decode_dir(name) / "scorers", self.nbest_digest(name)
+            scores = {s: stored_scores(self.pipeline, s, clips, folder, key) for s in self.experiment.inference.scorers}
+            self._scored[name] = with_scores([nbest.hypotheses for nbest in lists], scores)
         return self._scored[name]
 
-    def ranked(self, scored: list[list[Hypothesis]], weights: RerankWeights) -> list[list[Hypothesis]]:
-        return scored if self.experiment.inference.method == "beam" else rerank(scored, weights, self._detector)
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return self.source.pipeline(self.device)
 
     def tuning_inputs(self) -> object:
         """What tuned weights depend on. Raises if the validation set is a test set, by name or by its audio."""
@@ -118,10 +129,10 @@ class Reranking(Fingerprinted):
             )
         return self.nbest_digest(experiment.valid_set), [clip.captions for clip in self.clips(experiment.valid_set)]
 
-    def tune(self, start: RerankWeights) -> "Tuning":
+    def tune(self, start: dict[str, float]) -> "Tuning":
         from espnet2_aac.scoring.tuning import tune_weights
 
-        return tune_weights(*self._validation, start, self._detector)
+        return tune_weights(*self._validation, start, self.pipeline.is_fluent)
 
     @cached_property
     def _tuning(self) -> "Tuning":
@@ -135,16 +146,6 @@ class Reranking(Fingerprinted):
         lists = self.scored(name)
         return lists, candidate_scores(lists, [clip.captions for clip in self.clips(name)])
 
-    @cached_property
-    def _embedder(self) -> Embed | None:
-        return load_embedder(self.source.card.embedder, self.experiment.inference, self.device)
 
-    @cached_property
-    def _detector(self) -> IsFluent | None:
-        return load_detector(self.experiment.inference, self.device)
-
-    def _embed_with_progress(self, texts: Sequence[str]) -> np.ndarray:
-        assert self._embedder is not None
-        return np.concatenate(
-            [self._embedder(part) for part in progress(list(itertools.batched(texts, 512)), "embedding")]
-        )
+def _samples(clip: Clip, sample_rate: int) -> Wave:
+    return read_clip(clip, sample_rate).wave

@@ -94,7 +94,7 @@ class Scoring(Fingerprinted):
             "departures": self._departures(part),
             "oracle_cider_d": record["cider_d"] and oracle_score(candidate_scores(lists, [c.captions for c in clips])),
             "without_fluent_candidate": sum(nbest[0].fluent is False for nbest in lists),
-            **formats.load("nbest", folder / WEIGHTS_FILE),
+            **formats.load("ranked", folder / WEIGHTS_FILE),
         }
         title = f"{experiment.tag}, {experiment.inference_tag}: {part}"
         write_report(folder / REPORT_FILE, title, clips, lists, record, self._departures(part), self._draw_curves())

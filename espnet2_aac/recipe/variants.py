@@ -6,7 +6,7 @@ from espnet2_aac.config import Conf, merge, parse_overrides
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.datadir import read_captions
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.settings.inference import RerankWeights
+from espnet2_aac.settings.inference import PAPER_WEIGHTS
 from espnet2_aac.settings.training import TrainConfig
 
 
@@ -16,7 +16,8 @@ def variant_of(experiment: Experiment, model: str, method: str) -> Experiment:
         raise AacError(
             "the ablation starts from a full model: one that is pre-trained here, with mix-ups and an embedder"
         )
-    inference = replace(experiment.inference, method=method, rerank_conf=RerankWeights(), tune_rerank=False)  # type: ignore[arg-type]
+    changes: Conf = {"method": method, "rerank_conf": PAPER_WEIGHTS, "scorers_conf": {}, "tune_rerank": False}
+    inference = replace(experiment.inference, **changes)
     # The experiment's own n-best lists are shared where they serve.
     tag = experiment.inference_tag + ("" if method == experiment.inference.method else f"_{method}")
     decoded = replace(experiment, inference=inference, inference_tag=tag)

@@ -1,7 +1,7 @@
 """Several systems in one table and one plot, each compared with the first."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from espnet2_aac.fileio.atomic import write_text
@@ -10,7 +10,6 @@ from espnet2_aac.scoring.metrics import Evaluation
 from espnet2_aac.scoring.plots import Panel, Point, plot_differences
 from espnet2_aac.scoring.statistics import difference, interval
 from espnet2_aac.scoring.tables import markdown_table, span
-from espnet2_aac.settings.inference import RerankWeights
 
 _HEADLINES = ("spider_fl", "spider", "cider_d", *LABELS)  # the first that was computed
 _PLAIN_COLUMNS = ("meteor", "cider_d", "spice", "spider", "fense")
@@ -20,7 +19,7 @@ _PLAIN_COLUMNS = ("meteor", "cider_d", "spice", "spider", "fense")
 class Row:
     name: str
     evaluation: Evaluation | None  # None: not run
-    weights: RerankWeights | None
+    weights: dict[str, float] | None
 
 
 def write_ablation(table: Path, plot: Path, title: str, rows: Sequence[Row], notes: Sequence[str]) -> None:
@@ -34,7 +33,7 @@ def write_ablation(table: Path, plot: Path, title: str, rows: Sequence[Row], not
 
     lines = [["System", "Weights", *map(label, plain), *(t for name in compared for t in (label(name), "Difference"))]]
     for row in rows:
-        cells = [row.name, " / ".join(f"{weight:g}" for weight in astuple(row.weights)) if row.weights else ""]
+        cells = [row.name, " / ".join(f"{weight:g}" for weight in row.weights.values()) if row.weights else ""]
         if metrics := done.get(row.name):
             cells += [shown(name, metrics[name].value) for name in plain]
             for name in compared:

@@ -1,27 +1,26 @@
 """Choosing the reranking weights on stored n-best lists, and the lists' oracle score."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
-from aac_metrics.functional import cider_d
 
 from espnet2_aac.decode.hypothesis import Hypothesis
-from espnet2_aac.decode.rerank import IsFluent, rerank
-from espnet2_aac.errors import AacError
-from espnet2_aac.progress import progress
-from espnet2_aac.settings.inference import RerankWeights
-from espnet2_aac.text import normalize_caption
+from espnet2_aac.decode.rerank import IsFluent
+from espnet2_aac.scoring.cider import CiderD
 
 _STEPS = 10  # the weights are tenths that add up to 1
+
+type _Mix = tuple[float, ...]  # in tenths
 
 
 @dataclass(frozen=True)
 class Tuning:
     """The scores are CIDEr-D on the validation set."""
 
-    weights: RerankWeights
+    weights: dict[str, float]
     score: float
     untuned_score: float
     oracle_score: float
@@ -30,16 +29,9 @@ class Tuning:
 def candidate_scores(
     lists: Sequence[Sequence[Hypothesis]], references: Sequence[Sequence[str]]
 ) -> list[dict[str, float]]:
-    """Each candidate's CIDEr-D. Its n-gram weights come from the references, so ranks can be scored apart."""
-    if len(lists) < 2:
-        raise AacError("CIDEr-D weighs n-grams over a set, so it needs at least 2 clips")
-    normalized = [[normalize_caption(text) for text in texts] for texts in references]
-    scores: list[dict[str, float]] = [{} for _ in lists]
-    for rank in progress(range(max(map(len, lists))), "candidates"):
-        texts = [nbest[min(rank, len(nbest) - 1)].text for nbest in lists]
-        for known, text, score in zip(scores, texts, cider_d(texts, normalized)[1]["cider_d"].tolist(), strict=True):
-            known[text] = score
-    return scores
+    """Each candidate's CIDEr-D, by its text."""
+    cider, texts = CiderD(references), [[hypothesis.text for hypothesis in nbest] for nbest in lists]
+    return [dict(zip(own, cider.scores(own, truth), strict=True)) for own, truth in zip(texts, references, strict=True)]
 
 
 def oracle_score(scores: Sequence[dict[str, float]]) -> float:
@@ -50,21 +42,74 @@ def oracle_score(scores: Sequence[dict[str, float]]) -> float:
 def tune_weights(
     lists: Sequence[Sequence[Hypothesis]],
     scores: Sequence[dict[str, float]],
-    start: RerankWeights,
+    start: Mapping[str, float],
     is_fluent: IsFluent | None,
 ) -> Tuning:
-    """The best mix of the scores whose weight in `start` is above 0. Ties go to the mix nearest to `start`."""
+    """A better mix of the scorers whose weight in `start` is above 0, if there is one.
 
-    def result(weights: RerankWeights) -> float:
-        winners = (nbest[0].text for nbest in rerank(lists, weights, is_fluent))
-        return float(np.mean([known[text] for known, text in zip(scores, winners, strict=True)]))
+    From `start`, and from the best single scorer, it moves weight between any two scorers for as long as that helps.
+    A round tries about 5 n² mixes of n scorers. Ties go to the mix nearest to `start`.
+    """
+    names = [name for name, weight in start.items() if weight]
+    table = _Table(lists, scores, names, is_fluent)
+    result = cache(table.result)
+    origin = tuple(round(_STEPS * start[name] / sum(start.values()), 9) for name in names)
 
-    ranges = [range(_STEPS + 1 if weight else 1) for weight in astuple(start)]
-    grid = [np.array(steps) / _STEPS for steps in itertools.product(*ranges) if sum(steps) == _STEPS]
-    origin = np.array(astuple(start)) / sum(astuple(start))
-    grid.sort(key=lambda point: np.abs(point - origin).sum())
-    results = {
-        weights: result(weights) for point in progress(grid, "weights") for weights in [RerankWeights(*point.tolist())]
-    }
-    best = max(results, key=results.__getitem__)
-    return Tuning(best, results[best], result(start), oracle_score(scores))
+    def merit(mix: _Mix) -> tuple[float, float]:
+        return result(mix), -float(np.abs(np.subtract(mix, origin)).sum())
+
+    def climb(mix: _Mix) -> _Mix:
+        while merit(best := max(_neighbours(mix), key=merit, default=mix)) > merit(mix):
+            mix = best
+        return mix
+
+    alone = [tuple(float(_STEPS * (name == chosen)) for name in names) for chosen in names]
+    best = max([origin, climb(_in_tenths(origin)), climb(max(alone, key=merit))], key=merit)
+    weights = dict.fromkeys(start, 0.0) | {name: tenths / _STEPS for name, tenths in zip(names, best, strict=True)}
+    return Tuning(weights, result(best), result(origin), oracle_score(scores))
+
+
+def _in_tenths(mix: _Mix) -> _Mix:
+    return tuple(np.diff(np.cumsum([0, *mix]).round()).tolist())
+
+
+def _neighbours(mix: _Mix) -> list[_Mix]:
+    return [
+        tuple(tenths + moved * ((index == taker) - (index == giver)) for index, tenths in enumerate(mix))
+        for giver, taker in itertools.permutations(range(len(mix)), 2)
+        for moved in range(1, int(mix[giver]) + 1)
+    ]
+
+
+class _Table:
+    """The lists as padded arrays, from which it picks the captions that `rerank` would."""
+
+    def __init__(
+        self,
+        lists: Sequence[Sequence[Hypothesis]],
+        scores: Sequence[dict[str, float]],
+        names: Sequence[str],
+        is_fluent: IsFluent | None,
+    ) -> None:
+        self._lists = [sorted(nbest, key=lambda h: -h.log_prob) for nbest in lists]  # so ties go to the likelier
+        shape = len(lists), max(map(len, lists))
+        self._values, self._quality = np.zeros((len(names), *shape)), np.zeros(shape)
+        self._real = np.arange(shape[1]) < np.array([[len(nbest)] for nbest in lists])
+        self._values[:, self._real] = [[h.scores[name] for nbest in self._lists for h in nbest] for name in names]
+        self._quality[self._real] = [
+            known[h.text] for nbest, known in zip(self._lists, scores, strict=True) for h in nbest
+        ]
+        self._is_fluent, self._asked, self._disfluent = is_fluent, np.zeros(shape, bool), np.zeros(shape, bool)
+
+    def result(self, mix: _Mix) -> float:
+        totals = sum(tenths / _STEPS * values for tenths, values in zip(mix, self._values, strict=True))
+        clips = np.arange(len(self._lists))
+        while True:  # the detector is asked only about captions that would win
+            fluent = self._real & ~self._disfluent
+            allowed = np.where(fluent.any(axis=1, keepdims=True), fluent, self._real)
+            winners = np.where(allowed, totals, -np.inf).argmax(axis=1)
+            new = clips[~self._asked[clips, winners]]
+            if self._is_fluent is None or not len(new):
+                return float(self._quality[clips, winners].mean())
+            verdicts = self._is_fluent([self._lists[clip][winners[clip]].text for clip in new])
+            self._asked[new, winners[new]], self._disfluent[new, winners[new]] = True, np.logical_not(verdicts)

@@ -1,13 +1,14 @@
 """A decoding config."""
 
-from dataclasses import asdict
-from typing import Annotated, Literal
+from dataclasses import field
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from espnet2_aac.validation import require, settings
 
 FLUENCY_DETECTOR = "echecker_clotho_audiocaps_base"
+PAPER_WEIGHTS = {"decoder": 0.3, "encoder": 0.7, "consensus": 0.0}
 
 
 @settings
@@ -42,15 +43,10 @@ def _check_lengths(conf: SampleConf | BeamConf) -> None:
     require(conf.max_length > max(conf.min_length, 2), "max_length must be above min_length and above 2")
 
 
-@settings
-class RerankWeights:
-    decoder: float = 0.3
-    encoder: float = 0.7
-    consensus: float = 0.0
-
-    def __post_init__(self) -> None:
-        weights = asdict(self).values()
-        require(min(weights) >= 0 and max(weights) > 0, "no weight may be below 0, and one must be above")
+def _over_the_papers(weights: dict[str, float]) -> dict[str, float]:
+    weights = PAPER_WEIGHTS | weights
+    require(max(weights.values()) > 0, "one weight must be above 0")
+    return weights
 
 
 @settings
@@ -60,7 +56,11 @@ class InferenceConfig:
     method: Literal["sample", "beam"] = "sample"
     sample_conf: SampleConf = SampleConf()
     beam_conf: BeamConf = BeamConf()
-    rerank_conf: RerankWeights = RerankWeights()
+    # A weight for each scorer, by its name.
+    rerank_conf: Annotated[dict[str, NonNegativeFloat], AfterValidator(_over_the_papers)] = field(
+        default_factory=PAPER_WEIGHTS.copy
+    )
+    scorers_conf: dict[str, dict[str, Any]] = field(default_factory=dict)
     tune_rerank: bool = False  # choose the weights that are above 0 on the validation set
     embedder: str | None = None  # instead of the one that the model names
     fluency: bool = True
@@ -68,13 +68,24 @@ class InferenceConfig:
     seed: NonNegativeInt = 0
     batch_size: PositiveInt = 4  # clips decoded together
 
+    def __post_init__(self) -> None:
+        for name in self.scorers_conf:
+            require(name in self.rerank_conf, f"scorers_conf: {name!r} has no weight in rerank_conf")
+
     @property
     def search_conf(self) -> SampleConf | BeamConf:
         return self.sample_conf if self.method == "sample" else self.beam_conf
 
     @property
+    def scorers(self) -> list[str]:
+        """Those that are computed: the ones with a weight, and two that cost nothing."""
+        if self.method == "beam":
+            return ["decoder"]
+        return [name for name, weight in self.rerank_conf.items() if weight or name in ("decoder", "consensus")]
+
+    @property
     def uses_embedder(self) -> bool:
-        return self.method == "sample" and self.rerank_conf.encoder > 0
+        return "encoder" in self.scorers
 
     @property
     def uses_detector(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from espnet2_aac.decode import SCORERS
 from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError, first_line
@@ -67,6 +68,8 @@ def _trusted_card(data: bytes, where: Path, allow_import: Allowed) -> ModelCard:
         (POSTENCODERS, card.architecture.postencoder),
         (DECODERS, card.architecture.decoder),
     ]
+    weights = card.inference.get("rerank_conf")
+    named += [(SCORERS, name) for name in (weights if isinstance(weights, dict) else ())]
     for registry, name in named + ([(EMBEDDERS, card.embedder.name)] if card.embedder else []):
         if allow_import is not True and name not in (allow_import or ()):
             registry.require_installed(name, where)

@@ -24,7 +24,13 @@ def save_folder(trained: TrainedModel, folder: Path) -> None:
 def pack(trained: TrainedModel, inference: Conf, path: Path) -> None:
     """`inference` becomes the packed model's way of decoding. No path of this machine is stored."""
     card = replace(trained.card, inference=inference)
-    for kind, conf in ("encoder", card.encoder.conf), ("postencoder", card.architecture.postencoder_conf):
+    confs = {
+        "encoder": card.encoder.conf,
+        "postencoder": card.architecture.postencoder_conf,
+        "decoder": card.architecture.decoder_conf,
+        **{f"scorer {name!r}": conf for name, conf in inference.get("scorers_conf", {}).items()},
+    }
+    for kind, conf in confs.items():
         if paths := [value for value in conf.values() if names_local_path(value)]:
             raise AacError(
                 f"the model cannot be packed: its {kind} is built from the local path {paths[0]!r}. "

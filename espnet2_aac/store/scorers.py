@@ -1,37 +1,44 @@
-"""The two pretrained models that reranking calls, as a stored model and the decoding settings name them."""
+"""The models that reranking calls, as a stored model and the decoding settings name them."""
 
 import logging
+import threading
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
-from espnet2_aac.decode.rerank import NO_EMBEDDING_HEAD
+from espnet2_aac.config import Conf
+from espnet2_aac.decode import SCORERS
+from espnet2_aac.decode.scorers import NO_EMBEDDING_HEAD
 from espnet2_aac.embedders import EMBEDDERS, Embedder, choose_embedder
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.fingerprint import digest
+from espnet2_aac.fileio.fingerprint import digest, signature
 from espnet2_aac.fluency import FluencyDetector, detector_path
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.store.card import EmbedderCard
 
 logger = logging.getLogger(__name__)
 
-_IN_USE: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
-
-def load_embedder(card: EmbedderCard | None, config: InferenceConfig, device: str) -> Embedder | None:
-    """None where the settings need none. `card` is the embedder that the model was trained with."""
-    if not config.uses_embedder:
-        return None
+def reranking_embedder(card: EmbedderCard | None, override: str | None) -> EmbedderCard:
+    """`card` is the embedder that the model was trained with. Another copy of it keeps its other settings."""
     if card is None:
         raise AacError(NO_EMBEDDING_HEAD)
-    if card.local_files and config.embedder is None:
-        raise AacError(f"the model's embedder was a local folder ({card.conf}); give --embedder {card.name}=FOLDER")
-    name, conf = (card.name, card.conf) if config.embedder is None else choose_embedder(config.embedder)
-    if name == card.name:
-        conf = card.conf | conf
-    elif card.name == "instructor":
+    if override is None:
+        return card
+    name, conf = choose_embedder(override)
+    if card.name == "instructor" != name:
         logger.info("Reranking with no instruction. For a copy of INSTRUCTOR, give --embedder instructor=FOLDER")
-    return _shared(lambda: EMBEDDERS.build(name, conf, device), name, conf, device)
+    return EmbedderCard(name, card.conf | conf if name == card.name else conf, card.size)
+
+
+def load_embedder(card: EmbedderCard, device: str) -> Embedder:
+    if card.local_files:
+        raise AacError(f"the model's embedder was a local folder ({card.conf}); give --embedder {card.name}=FOLDER")
+    return _shared(lambda: EMBEDDERS.build(card.name, card.conf, device), card.name, signature(card.conf), device)
+
+
+def load_scorer(name: str, conf: Conf, device: str) -> Any:
+    return _OneAtATime(SCORERS.build(name, conf, device))
 
 
 def load_detector(config: InferenceConfig, device: str) -> FluencyDetector | None:
@@ -44,8 +51,27 @@ def load_detector(config: InferenceConfig, device: str) -> FluencyDetector | Non
         raise AacError(f"{error}; or do without: --no-fluency, or 'fluency: false' in a decoding config") from error
 
 
-def _shared[T](load: Callable[[], T], *key: object) -> T:
-    """The ablation reranks for three models at once, and one copy of INSTRUCTOR-XL takes 5 GB."""
+class _OneAtATime:
+    """Threads take turns: a plug-in need not be safe for them, and transformers' tokenizers are not."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._lock = model, threading.Lock()
+        if hasattr(model, "batch"):
+            self.batch = lambda clips: self._call(model.batch, clips)
+
+    def __call__(self, argument: Any) -> Any:
+        return self._call(self._model, argument)
+
+    def _call(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        with self._lock:
+            return function(argument)
+
+
+_IN_USE: WeakValueDictionary[str, _OneAtATime] = WeakValueDictionary()
+
+
+def _shared(load: Callable[[], Any], *key: object) -> Any:
+    """Ensembles and the ablation rerank for several models at once, and one copy of INSTRUCTOR-XL takes 5 GB."""
     if (loaded := _IN_USE.get(digest(*key))) is None:
-        _IN_USE[digest(*key)] = loaded = load()
+        _IN_USE[digest(*key)] = loaded = _OneAtATime(load())
     return loaded

@@ -1,6 +1,7 @@
 """A whole captioning model in memory."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from torch import nn
 
@@ -16,6 +17,7 @@ class TrainedModel:
     model: CaptionModel
     tokenizer: CaptionTokenizer
 
-    def to(self, device: str) -> None:
+    def to(self, device: str) -> Self:
         self.encoder.to(device)
         self.model.to(device)
+        return self

@@ -15,15 +15,16 @@ import torch.nn.functional as F
 from transformers.modeling_outputs import BaseModelOutput
 
 from espnet2_aac.bin.command import command
-from espnet2_aac.decode.rerank import add_scores, rerank
+from espnet2_aac.decode.rerank import rerank, with_scores
 from espnet2_aac.decode.sampling import sample
+from espnet2_aac.decode.scorers import Candidates, EncoderScore
 from espnet2_aac.decode.search import search
 from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders.base import build_encoder, extract_features, pad
 from espnet2_aac.errors import AacError
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.model.losses import info_nce
-from espnet2_aac.settings.inference import BeamConf, InferenceConfig, RerankWeights, SampleConf
+from espnet2_aac.settings.inference import PAPER_WEIGHTS, BeamConf, InferenceConfig, SampleConf
 from espnet2_aac.settings.model import Architecture
 from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.tokenizer import CaptionTokenizer
@@ -91,8 +92,16 @@ class Benchmark:
 
         def ours():
             features = extract_features(encoder, [self.wave])
-            lists = search(self.model, tokenizer.decode, features, ["clip"], InferenceConfig(sample_conf=SAMPLING))
-            rerank(add_scores(lists, embed), RerankWeights(), None)
+            [nbest] = search(
+                [self.model], tokenizer.decode, [features], ["clip"], InferenceConfig(sample_conf=SAMPLING)
+            )
+            scores = {
+                "decoder": [[hypothesis.log_prob for hypothesis in nbest.hypotheses]],
+                "encoder": EncoderScore([(embed, 384)]).batch(
+                    [Candidates(nbest.hypotheses, nbest.audio_embedding, None)]
+                ),
+            }
+            rerank(with_scores([nbest.hypotheses], scores), PAPER_WEIGHTS, None)
 
         def stock_sampling():
             encoded = self.model.encode(*self.stock_features())  # transformers' own Conformer

@@ -3,10 +3,12 @@ import pytest
 
 from espnet2_aac.decode.consensus import consensus_scores
 from espnet2_aac.decode.hypothesis import Hypothesis, NBest
-from espnet2_aac.decode.rerank import add_scores, rerank
+from espnet2_aac.decode.rerank import rerank, with_scores
+from espnet2_aac.decode.scorers import Candidates, ConsensusScore, DecoderScore, EncoderScore
 from espnet2_aac.errors import AacError
 from espnet2_aac.fluency import FluencyDetector
-from espnet2_aac.settings.inference import RerankWeights
+from espnet2_aac.settings.inference import PAPER_WEIGHTS
+from espnet2_aac.store.scorers import reranking_embedder
 
 VECTORS = {"a": [2, 0], "b": [0, 3], "c": [3, 4]}
 
@@ -20,15 +22,23 @@ def embed(texts):
     return np.array([VECTORS[text] for text in texts])
 
 
+def add_scores(lists, embed):
+    clips = [Candidates(one.hypotheses, one.audio_embedding, None) for one in lists]
+    scores = {"decoder": list(map(DecoderScore("cpu"), clips)), "consensus": list(map(ConsensusScore("cpu"), clips))}
+    if embed:
+        scores["encoder"] = EncoderScore([(embed, len(lists[0].audio_embedding))]).batch(clips)
+    return with_scores([one.hypotheses for one in lists], scores)
+
+
 def test_the_score_is_three_tenths_decoder_and_seven_tenths_cosine():
     scored = add_scores([nbest((0, 5), a=-0.1, b=-2, c=-1), nbest((1, 0), a=-1)], embed)
-    ranked, _ = rerank(scored, RerankWeights(), None)
+    ranked, _ = rerank(scored, PAPER_WEIGHTS, None)
     assert [h.text for h in ranked] == ["c", "b", "a"]
     assert [h.score for h in ranked] == pytest.approx([-0.3 + 0.7 * 0.8, -0.6 + 0.7, -0.03])
 
 
 def test_ties_go_to_the_likelier_caption():
-    [ranked] = rerank(add_scores([nbest((1, 1), a=-2, b=-1)], embed), RerankWeights(0, 1), None)
+    [ranked] = rerank(add_scores([nbest((1, 1), a=-2, b=-1)], embed), {"encoder": 1}, None)
     assert [h.text for h in ranked] == ["b", "a"]
 
 
@@ -40,7 +50,7 @@ def test_fluency_is_checked_only_until_the_best_fluent_caption():
         return [text in "bc" for text in texts]
 
     lists = add_scores([nbest(None, a=-1, b=-2, c=-3), nbest(None, x=-1, y=-2)], None)
-    some, none = rerank(lists, RerankWeights(1, 0), is_fluent)
+    some, none = rerank(lists, {"decoder": 1}, is_fluent)
     assert [(h.text, h.fluent) for h in some] == [("b", True), ("a", False), ("c", None)]
     assert [(h.text, h.fluent) for h in none] == [("x", False), ("y", False)]
     assert sorted(asked) == ["a", "b", "x", "y"]
@@ -52,7 +62,7 @@ def test_the_detector_loads_from_fenses_format(detector):
 
 def test_encoder_reranking_needs_a_head_of_the_embedders_size():
     with pytest.raises(AacError, match="without an embedder"):
-        add_scores([nbest(None, a=-1)], embed)
+        reranking_embedder(None, None)
     with pytest.raises(AacError, match="3 values, but the embedder's have 2"):
         add_scores([nbest((1, 2, 3), a=-1)], embed)
 
@@ -63,4 +73,4 @@ def test_consensus_counts_duplicates_and_never_the_sample_itself():
     assert consensus_scores(["w x y z"], [5]) == pytest.approx([1])
     assert consensus_scores(["w x y z"], [1]) == [0]
     lists = add_scores([NBest((Hypothesis("a b", -1, -1, 1), Hypothesis("c d", -2, -2, 9)), None)], None)
-    assert rerank(lists, RerankWeights(0.1, 0, 0.9), None)[0][0].text == "c d"
+    assert rerank(lists, {"decoder": 0.1, "consensus": 0.9}, None)[0][0].text == "c d"

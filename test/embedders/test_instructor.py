@@ -6,9 +6,8 @@ from sentence_transformers.sentence_transformer import modules
 
 from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.errors import AacError
-from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.store.card import EmbedderCard
-from espnet2_aac.store.scorers import load_embedder
+from espnet2_aac.store.scorers import load_embedder, reranking_embedder
 
 CAPTIONS = ["rain falls on a tin roof while thunder rolls far away", "a dog barks", "someone whistles a tune"]
 
@@ -26,9 +25,7 @@ def test_equals_sentence_transformers_with_the_prompt_left_out_of_the_mean(tmp_p
     np.testing.assert_allclose(
         EMBEDDERS.build("instructor", {"model": str(tmp_path)}, device)(CAPTIONS), expected, atol=1e-5
     )
-    local_copy = load_embedder(
-        EmbedderCard("instructor", {}, 24), InferenceConfig(embedder=f"instructor={tmp_path}"), device
-    )
+    local_copy = load_embedder(reranking_embedder(EmbedderCard("instructor", {}, 24), f"instructor={tmp_path}"), device)
     np.testing.assert_allclose(local_copy(CAPTIONS), expected, atol=1e-5)
     assert np.abs(with_prompt - expected).max() > 1e-2
 

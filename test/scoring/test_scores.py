@@ -8,7 +8,6 @@ import pytest
 import yaml
 from aac_metrics.functional import bleu, fense
 
-from espnet2_aac.decode.hypothesis import Hypothesis
 from espnet2_aac.embedders.sentence import load_sentence_model
 from espnet2_aac.fileio.captions import format_candidates
 from espnet2_aac.fileio.tables import format_csv
@@ -17,8 +16,6 @@ from espnet2_aac.scoring.metrics import evaluate
 from espnet2_aac.scoring.resampling import bleu_statistic
 from espnet2_aac.scoring.sounds import sound_metrics
 from espnet2_aac.scoring.statistics import difference, interval, mean_metric
-from espnet2_aac.scoring.tuning import candidate_scores, tune_weights
-from espnet2_aac.settings.inference import RerankWeights
 from test.support.tiny import MINILM
 
 ACTORS = ["dog", "man", "woman", "bird", "car", "train", "child", "cat"]
@@ -213,16 +210,6 @@ def test_resampled_bleu_is_the_bleu_of_the_resample(order):
     assert bleu_statistic(CANDIDATES, references, order)(np.bincount(drawn, minlength=40)[None])[0] == pytest.approx(
         expected.item()
     )
-
-
-def test_tuning_finds_the_score_that_tells_right_from_wrong():
-    lists = [
-        [Hypothesis("something else", -0.1, 0, similarity=0.5), Hypothesis(text, -1, 0, similarity=0.65)]
-        for text in CANDIDATES
-    ]
-    tuning = tune_weights(lists, candidate_scores(lists, REFERENCES), RerankWeights(), None)
-    assert tuning.weights == RerankWeights(0.1, 0.9, 0)
-    assert tuning.untuned_score == 0 < tuning.score == tuning.oracle_score
 
 
 def test_f1_counts_the_sounds_that_a_caption_names(tmp_path):

@@ -1,0 +1,113 @@
+"""Inference, for the recipe and the Python API alike: encode, search, score, rank.
+
+Each part is loaded when it is first needed, and nothing is kept from one call to the next. Once `load` has been
+called, threads can share a pipeline.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from espnet2_aac.decode import SCORERS
+from espnet2_aac.decode.hypothesis import Hypothesis, NBest
+from espnet2_aac.decode.rerank import IsFluent, rerank, with_scores
+from espnet2_aac.decode.scorers import Candidates, EncoderScore
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.audio import Wave, wave_digest
+from espnet2_aac.settings.inference import InferenceConfig
+from espnet2_aac.store.card import ModelCard
+from espnet2_aac.store.scorers import load_detector, load_embedder, load_scorer, reranking_embedder
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from espnet2_aac.store.trained import TrainedModel
+
+
+class Sound(Protocol):
+    def at(self, sample_rate: int) -> Wave: ...
+
+
+class Pipeline:
+    """Of one model, or of an ensemble's members."""
+
+    def __init__(
+        self,
+        cards: Sequence[ModelCard],
+        load: Callable[[], Sequence["TrainedModel"]],
+        config: InferenceConfig,
+        device: str,
+    ) -> None:
+        self.cards, self._load, self.config, self.device = cards, load, config, device
+        self._scorers: dict[str, Any] = {}
+
+    @property
+    def sample_rate(self) -> int:
+        """At which a clip's audio seeds its samples."""
+        return min(card.encoder.sample_rate for card in self.cards)
+
+    @cached_property
+    def members(self) -> Sequence["TrainedModel"]:
+        return [member.to(self.device) for member in self._load()]
+
+    @cached_property
+    def is_fluent(self) -> IsFluent | None:
+        return load_detector(self.config, self.device)
+
+    def load(self) -> None:
+        """Every part, now."""
+        for name in self.config.scorers:
+            self._scorer(name)
+        _ = self.is_fluent, self.members
+
+    def __call__(self, sounds: Sequence[Sound]) -> list[list[Hypothesis]]:
+        """Each sound's candidates, best first."""
+        waves = {rate: [s.at(rate) for s in sounds] for rate in {card.encoder.sample_rate for card in self.cards}}
+        features = [self.encode(member, waves[member.card.encoder.sample_rate]) for member in self.members]
+        lists = self.search(features, [wave_digest(wave) for wave in waves[self.sample_rate]])
+        clips = [Candidates(n.hypotheses, n.audio_embedding, s.at) for n, s in zip(lists, sounds, strict=True)]
+        scores = {name: self.score(name, clips) for name in self.config.scorers}
+        return self.rank(with_scores([clip.hypotheses for clip in clips], scores), self.config.rerank_conf)
+
+    def encode(self, member: "TrainedModel", waves: Sequence[Wave]) -> list["Tensor"]:
+        from espnet2_aac.encoders.base import encode_waves
+
+        return list(encode_waves(member.encoder, waves, self.device))
+
+    def search(self, features: Sequence[Sequence["Tensor"]], audio_digests: Sequence[str]) -> list[NBest]:
+        """`features` holds, for each member, the tokens (P, D) of each clip."""
+        from espnet2_aac.decode.search import search
+
+        models, detokenize = [member.model for member in self.members], self.members[0].tokenizer.decode
+        features = [[clip.to(self.device) for clip in clips] for clips in features]
+        return search(models, detokenize, features, audio_digests, self.config)
+
+    def score(self, name: str, clips: Sequence[Candidates]) -> list[list[float]]:
+        """One scorer's values."""
+        scorer = self._scorer(name)
+        found = scorer.batch(clips) if hasattr(scorer, "batch") else [scorer(clip) for clip in clips]
+        try:
+            values = [[float(value) for value in row] for row in found]
+            fits = [len(row) for row in values] == [len(clip.hypotheses) for clip in clips]
+        except (TypeError, ValueError):
+            fits = False
+        if not fits or not all(np.isfinite(row).all() for row in values):
+            raise AacError(f"the scorer {name!r} must give one finite number for each candidate")
+        return values
+
+    def rank(self, lists: Sequence[Sequence[Hypothesis]], weights: Mapping[str, float]) -> list[list[Hypothesis]]:
+        """Beam search is neither reranked nor filtered."""
+        if self.config.method == "beam":
+            return [list(hypotheses) for hypotheses in lists]
+        return rerank(lists, weights, self.is_fluent)
+
+    def _scorer(self, name: str) -> Any:
+        if name not in self._scorers:
+            if SCORERS.target(name) == SCORERS.built_in["encoder"]:
+                cards = [reranking_embedder(card.embedder, self.config.embedder) for card in self.cards]
+                self._scorers[name] = EncoderScore([(load_embedder(card, self.device), card.size) for card in cards])
+            else:
+                self._scorers[name] = load_scorer(name, self.config.scorers_conf.get(name, {}), self.device)
+        return self._scorers[name]
