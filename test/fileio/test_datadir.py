@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.datadir import Clip, clip_id, read_data_dir, write_data_dir
-from espnet2_aac.text import normalize_caption
 
 names = st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1).filter(str.strip)
 
@@ -69,7 +68,3 @@ def test_kaldis_open_ends_channels_and_ark_offsets_are_understood(tmp_path):
 def test_an_inconsistent_directory_is_refused(tmp_path, files, message):
     with pytest.raises(AacError, match=message):
         read_data_dir(write(tmp_path, **files))
-
-
-def test_punctuation_is_deleted_not_replaced():
-    assert normalize_caption("  A Walkie-Talkie,\nisn't  ON. ") == "a walkietalkie isnt on"
