@@ -97,7 +97,11 @@ class Generator:
 
     def _judge(self, records: list[Record]) -> None:
         verdicts = [
-            judge_reply(Reply(**{field.name: record[field.name] for field in fields(Reply)}), record["sources"])
+            judge_reply(
+                Reply(**{field.name: record[field.name] for field in fields(Reply)}),
+                record["sources"],
+                self._settings.prompt,
+            )
             for record in records
         ]
         usable = [caption for caption, reason in verdicts if reason is None]

@@ -24,6 +24,18 @@ _REFUSAL = re.compile(
     r"\b(?:i(?: am|m)? (?:sorry|unable|not able|cannot|cant|wont|apologi[sz]e|dont have|do not have)"
     r"|as an? (?:ai|language model)|please provide)\b|^(?:sorry|unfortunately)\b"
 )
+# These three count only if the sources do not have the same words, as "a film score plays" does.
+_SCORES = re.compile(
+    r"(?<![\w.])[01]?\.\d+(?![\d.]*\s?(?:s|secs?|seconds?|k?hz)\b)|\d\s?(?:%|percent\b|/\s?10+\b)"
+    r"|\b(?:probabilit(?:y|ies)|confidence|likelihood)\b|\bscores?(?= of \d|\s?[:=])"
+)
+_ABOUT_THE_TASK = re.compile(r"caption|\blabel(?:s|l?ed)?\b|\b(?:audio|sound) (?:tags?|class(?:es)?)\b|\bthe prompt\b")
+_INSTRUCTION = re.compile(
+    r"^(?:generate|write|combine|describe)\b|\bthe following (?:two|sounds|audio|descriptions|sentences)\b"
+    r"|\b(?:(?:fewer|less|more) than|under|within|in|at most) (?:\d+|twenty ?five) words\b|\bword (?:limit|count)\b"
+    r"|\bwithout (?:specifying|mentioning)\b|\bkeep the generation\b"
+)
+_ECHOED_WORDS = 6  # fewer in a row may be a stock phrase of the prompt's examples
 _QUOTES = str.maketrans({"“": '"', "”": '"', "„": '"', "«": '"', "»": '"', "‘": "'", "’": "'", "—": " "})
 
 
@@ -44,13 +56,14 @@ def clean_reply(content: str) -> str:
     return re.sub(r"\A(['*_])(.*)\1(\.?)\Z", r"\2\3", text.strip(), flags=re.DOTALL).strip()
 
 
-def judge_reply(reply: Reply, sources: tuple[str, str]) -> tuple[str, str | None]:
+def judge_reply(reply: Reply, sources: tuple[str, str], prompt: str = "") -> tuple[str, str | None]:
     """The cleaned caption, and the reason to reject it, if there is one. Fluency is judged elsewhere."""
     text = clean_reply(reply.content or "")
     caption, plain = " ".join(text.split()), normalize_caption(text)
     plain_sources = [normalize_caption(source) for source in sources]
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     several_lines = any(not line[0].islower() for line in lines[1:]) or any(line[-1] in ".!?" for line in lines[:-1])
+    known, echoed = " ".join(plain_sources), _runs(plain) & _runs(normalize_caption(prompt))
     problems = {
         "refusal": reply.refusal or reply.finish_reason == "content_filter" or _REFUSAL.search(plain),
         "cut off": reply.finish_reason == "length" or _OPEN_THINKING.search(text),
@@ -58,6 +71,17 @@ def judge_reply(reply: Reply, sources: tuple[str, str]) -> tuple[str, str | None
         "list": several_lines or _LIST_ITEM.search(text),
         "too long": len(plain.split()) > MAX_WORDS or len(caption) > MAX_CAPTION_CHARACTERS,
         "copy of a source": plain in plain_sources,
-        "about the task": "caption" in plain and "caption" not in " ".join(plain_sources),
+        "scores": _is_new(_SCORES, caption.lower(), " ".join(sources).lower()),
+        "about the task": _is_new(_ABOUT_THE_TASK, plain, known),
+        "piece of the prompt": _is_new(_INSTRUCTION, plain, known) or echoed - _runs(known),
     }
     return caption, next((reason for reason, found in problems.items() if found), None)
+
+
+def _is_new(pattern: re.Pattern[str], text: str, sources: str) -> bool:
+    return any(match[0] not in sources for match in pattern.finditer(text))
+
+
+def _runs(text: str) -> set[tuple[str, ...]]:
+    words = text.split()
+    return {tuple(words[start : start + _ECHOED_WORDS]) for start in range(len(words) - _ECHOED_WORDS + 1)}

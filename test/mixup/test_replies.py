@@ -43,6 +43,8 @@ def test_quotes_labels_and_thinking_are_cleaned_away(form):
         "word " * 24 + "end",
         "Rain falls - softly - as a dog barks",
         "Rain falls in a steady mix: a dog barks",
+        "A dog barks for 0.5 seconds as a film score plays",
+        "Rain falls, with a dog following a car",
     ],
 )
 def test_an_ordinary_caption_is_left_alone(caption):
@@ -64,10 +66,24 @@ def test_an_ordinary_caption_is_left_alone(caption):
         ("word " * 26, "too long"),
         ('"a dog barks, loudly"', "copy of a source"),
         ("The two captions describe a dog and rain", "about the task"),
+        ("Barking (0.9) is heard over rain (.4)", "scores"),
+        ("Rain falls and, 80 % likely, a dog barks", "scores"),
+        ("A dog barks in rain, with high confidence", "scores"),
+        ("The sound is labelled as a dog in the rain", "about the task"),
+        ("A dog barks in the rain, in under 25 words", "piece of the prompt"),
+        ("Generate a mix of barking and rain", "piece of the prompt"),
     ],
 )
 def test_a_bad_reply_is_rejected_with_its_reason(content, reason):
     assert judge(content)[1] == reason
+
+
+def test_words_of_the_users_prompt_are_rejected_unless_the_sources_have_them():
+    reply = Reply("A man reads a label, as a radio host would say it", "stop", None, "m", {})
+    prompt, sources = "Join these as a radio host would say it:", ("A man reads a label", "Rain")
+    assert judge_reply(reply, sources)[1] is None
+    assert judge_reply(reply, sources, prompt)[1] == "piece of the prompt"
+    assert judge_reply(reply, (sources[0], "He talks as a radio host would say it"), prompt)[1] is None
 
 
 def test_a_caption_goes_into_the_prompt_as_text():
