@@ -8,7 +8,7 @@ from pathlib import Path
 import soundfile
 
 from espnet2_aac.fileio.datadir import Clip, write_data_dir
-from test.support import shell, tiny
+from test.support import media, shell, tiny
 from test.support.servers import ChatServer, serve
 
 # A process's peak memory starts at its parent's, and ours has imported torch. So a small one stands between.
@@ -74,14 +74,19 @@ def llm(root):
 
 
 def caption(root):
-    costs = []
-    for minutes in 6, 60:
-        with soundfile.SoundFile(root / "long.wav", "w", 44100, 1) as file:
-            for minute in range(minutes):
-                file.write(tiny.noise(60, 44100, minute))
-        model = tiny.ROOT / "test/samples/v1/exp/tiny/model.zip"
-        costs.append(cost(["espnet2-aac", "caption", "--model", model, "--allow-import", root / "long.wav"]))
-    show("Captioning 6 to 60 minutes", *costs)
+    model = tiny.ROOT / "test/samples/v1/exp/tiny/model.zip"
+    for suffix in "wav", "mp3", "mp4":
+        costs, path = [], root / f"long.{suffix}"
+        for minutes in 6, 60:
+            waves = (tiny.noise(60, 44100, minute) for minute in range(minutes))
+            if suffix == "wav":
+                with soundfile.SoundFile(path, "w", 44100, 1) as file:
+                    for wave in waves:
+                        file.write(wave)
+            else:
+                media.encode(path, waves, 44100)
+            costs.append(cost(["espnet2-aac", "caption", "--model", model, "--allow-import", path]))
+        show(f"Captioning 6 to 60 minutes of {suffix}", *costs)
 
 
 if __name__ == "__main__":
