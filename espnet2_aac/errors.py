@@ -11,6 +11,7 @@ MEMORY_ADVICE = (
     "In training, lower batch_size and raise accum_grad to match, in the fine-tuning config too. In decoding, "
     "lower batch_size in the inference config, or --inference_nj. Elsewhere, lower --nj"
 )
+_MOST_COMPARED = 600
 
 
 class AacError(Exception):
@@ -19,7 +20,15 @@ class AacError(Exception):
 
 def closest(word: str, known: Iterable[str]) -> str:
     """` (closest: 'x')` if something in `known` resembles `word`, else nothing."""
-    matches = difflib.get_close_matches(word, list(known), n=1)
+    known = list(known)
+    if len(known) > _MOST_COMPARED:  # difflib takes seconds for 100,000, so it gets those that share a rare piece
+        text = "\n".join(known)
+        counts = {
+            piece: text.count(piece) for start in range(0, len(word[:200]), 2) if (piece := word[start : start + 5])
+        }
+        rarest = sorted(filter(counts.get, counts), key=counts.__getitem__)[:3]
+        known = [name for piece in rarest for name in [n for n in known if piece in n][: _MOST_COMPARED // 3]]
+    matches = difflib.get_close_matches(word, known, n=1)
     return f" (closest: {matches[0]!r})" if matches else ""
 
 

@@ -25,6 +25,8 @@ def main(words: Sequence[str] | None = None) -> None:
         else:
             corpus.add_argument("root", type=Path, metavar="ROOT", help="the corpus's folder")
         corpus.add_argument("data_root", type=Path, metavar="DATA_ROOT", help="where its directories go")
+    for reader in table, corpora.choices["audiocaps"]:
+        reader.add_argument("--encoding", metavar="NAME", help="of a table that is not UTF-8, such as cp1252 or utf-16")
     arguments = vars(parser.parse_args(words))
 
     name = arguments.pop("corpus")

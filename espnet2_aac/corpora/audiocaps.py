@@ -4,64 +4,82 @@ Its audio cannot be downloaded by a script, so users bring their own copy, and e
 """
 
 import logging
-from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 from espnet2_aac.corpora.survey import Survey
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.captions import clean_caption
+from espnet2_aac.fileio.captions import read_references
 from espnet2_aac.fileio.datadir import Clip, clip_id, write_data_dir
 from espnet2_aac.fileio.folders import audio_files
-from espnet2_aac.fileio.tables import read_table
+from espnet2_aac.fileio.names import ExcerptIndex
 
 logger = logging.getLogger(__name__)
 
 MIN_WORDS = 6
-_COLUMNS = {"youtube_id", "start_time", "caption"}
+_FIRST_VERSION_CAPTIONS = 49_838  # the second has 91,256
 _ADVICE = (
     "AUDIOCAPS names a folder with train.csv (from https://github.com/cdjkim/audiocaps) and, anywhere below, "
-    "your copy of the audio as <id>.wav, Y<id>.wav or <id>_<start>.flac"
+    "your copy of the audio as <id>.wav, Y<id>.wav, <id>_<start>.flac, "
+    "<id>_<start>_<end>.wav or <audiocap_id>/audio.wav"
 )
+
+
+@dataclass(frozen=True)
+class _Copy:
+    table: Path
+    clips: list[Clip]  # the usable ones
+    captions: int
+    missing: int  # clips without audio
+    short: int  # captions
 
 
 def survey_audiocaps(root: Path | None) -> Survey:
     if root is None:
         return Survey([f"these settings need AudioCaps, but AUDIOCAPS is not set. {_ADVICE}"])
     try:
-        return Survey(sets={"audiocaps_train": (len(_read(root)[0]), 10.0)})
+        return Survey(sets={"audiocaps_train": (len(_read(root).clips), 10.0)})
     except AacError as error:
         return Survey([str(error)])
 
 
-def prepare_audiocaps(root: Path, data_root: Path) -> dict[str, int]:
+def prepare_audiocaps(root: Path, data_root: Path, encoding: str | None = None) -> dict[str, int]:
     """Write `audiocaps_train`, from the captions of at least 6 words whose audio is there."""
-    clips, missing, short = _read(root)
-    logger.info("AudioCaps: %d captions under %d words dropped; %d more lack their audio", short, MIN_WORDS, missing)
-    note = f"AudioCaps lacks the audio of {missing:,} clips here; {len(clips):,} are used (the authors had 35,000)."
-    write_data_dir(data_root / "audiocaps_train", clips, [note] if missing else [])
-    return {"audiocaps_train": len(clips)}
+    copy, notes = _read(root, encoding), []
+    used = len(copy.clips)
+    logger.info(
+        "AudioCaps: %d captions under %d words dropped; %d more lack their audio", copy.short, MIN_WORDS, copy.missing
+    )
+    if copy.captions > _FIRST_VERSION_CAPTIONS or copy.table.parent.name == "dataset2.0":
+        notes.append(
+            f"AudioCaps is version 2 here, with {copy.captions:,} training captions; "
+            f"the paper used version 1, with {_FIRST_VERSION_CAPTIONS:,}."
+        )
+    if copy.missing:
+        notes.append(
+            f"AudioCaps lacks the audio of {copy.missing:,} clips here; {used:,} are used (the authors had 35,000)."
+        )
+    write_data_dir(data_root / "audiocaps_train", copy.clips, notes)
+    return {"audiocaps_train": used}
 
 
-def _read(root: Path) -> tuple[list[Clip], int, int]:
-    """The usable clips, how many lack audio, and how many captions are too short."""
+def _read(root: Path, encoding: str | None = None) -> _Copy:
     table = next((path for depth in ("", "*/", "*/*/") for path in sorted(root.glob(f"{depth}train.csv"))), None)
     if table is None:
         raise AacError(f"{root}: no train.csv. {_ADVICE}")
-    captions: dict[tuple[str, str], list[str]] = defaultdict(list)
-    short = 0
-    for row in read_table(table, _COLUMNS.issubset, "the columns youtube_id, start_time and caption"):
-        caption = clean_caption(row.cells["caption"], row.where)
-        if len(caption.split()) < MIN_WORDS:
-            short += 1
-        else:
-            captions[row.cells["youtube_id"].strip(), row.cells["start_time"].strip()].append(caption)
-
-    files = {path.stem: path for path in audio_files(root)}
-    clips = []
-    for (video, start), texts in captions.items():
-        stems = (f"{video}_{start}", f"Y{video}_{start}", video, f"Y{video}")
-        if path := next((files[stem] for stem in stems if stem in files), None):
-            clips.append(Clip(clip_id(f"{video}_{start}", "audiocaps"), path, path.name, tuple(texts)))
+    rows, files = read_references(table, encoding), ExcerptIndex(map(str, audio_files(root)))
+    clips, missing, short = [], 0, 0
+    for row in rows:
+        if row.excerpt is None or row.excerpt.start_seconds is None:
+            raise AacError(f"{row.where}: AudioCaps' rows have a youtube_id and a start_time in seconds")
+        captions = tuple(caption for caption in row.captions if len(caption.split()) >= MIN_WORDS)
+        short += len(row.captions) - len(captions)
+        if captions and (found := files.find(row.excerpt)):
+            key, path = clip_id(f"{row.excerpt.video}_{row.excerpt.start}", "audiocaps"), Path(found)
+            name = f"{path.parent.name}/{path.name}" if path.stem == "audio" else path.name
+            clips.append(Clip(key, path, name, captions))
+        elif captions:
+            missing += 1
     if not clips:
-        raise AacError(f"{root}: no audio for any of the {len(captions):,} clips of {table.name}. {_ADVICE}")
-    return clips, len(captions) - len(clips), short
+        raise AacError(f"{root}: no audio for any of the {missing:,} clips of {table.name}. {_ADVICE}")
+    return _Copy(table, clips, sum(len(row.captions) for row in rows), missing, short)

@@ -108,6 +108,5 @@ def _read_split(root: Path, split: str) -> list[Clip]:
 def _test_rows(table: Path | None, audio: Path) -> list[Captioned]:
     if table is None:
         return [Captioned(path.name, (), str(audio)) for path in audio_files(audio)]
-    # The metadata are ISO-8859-1. So decoded, a byte-order mark becomes letters before the first column.
-    rows = read_table(table, lambda columns: "file_name" in "".join(columns[:1]), "the column file_name", "latin-1")
-    return [Captioned(next(iter(row.cells.values())), (), row.where) for row in rows]
+    rows = read_table(table, lambda columns: "file_name" in columns, "the column file_name", "ISO-8859-1")
+    return [Captioned(row.cells["file_name"], (), row.where) for row in rows]

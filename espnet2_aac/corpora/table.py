@@ -1,42 +1,56 @@
 """Any corpus that is a table of captions and a folder of audio."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from espnet2_aac.errors import AacError, closest
-from espnet2_aac.fileio.captions import Captioned, NameIndex, read_references
+from espnet2_aac.errors import AacError, closest, listing
+from espnet2_aac.fileio.captions import Captioned, read_references
 from espnet2_aac.fileio.datadir import Clip, clip_id, write_data_dir
-from espnet2_aac.fileio.folders import audio_files
-from espnet2_aac.text import normalize_caption
+from espnet2_aac.fileio.folders import search_folder
+from espnet2_aac.fileio.names import ExcerptIndex, NameIndex
+
+logger = logging.getLogger(__name__)
 
 _MOST_REPORTED = 5
 
 
 def find_clips(rows: Sequence[Captioned], audio_dir: Path, scope: str) -> list[Clip]:
-    """Each row with its file, which it names by its path within `audio_dir`."""
+    """Each row with its file, which it names by its path within `audio_dir`, or as AudioCaps does."""
     if not audio_dir.is_dir():
         raise AacError(f"{audio_dir}: no such folder")
-    index = NameIndex(path.relative_to(audio_dir).as_posix() for path in audio_files(audio_dir))
-    found = [row.name if os.path.isfile(audio_dir / row.name) else index.find(row.name) for row in rows]
+    prefix = str(audio_dir / "_")[:-1]  # Path.relative_to would take longer than all the rest
+    files, others = ([str(path).removeprefix(prefix) for path in paths] for paths in search_folder(audio_dir))
+    index, excerpts = NameIndex(files), ExcerptIndex(files if any(row.excerpt for row in rows) else ())
+    found = [
+        row.name
+        if os.path.isfile(os.path.join(audio_dir, row.name))
+        else index.find(row.name) or (excerpts.find(row.excerpt) if row.excerpt else None)
+        for row in rows
+    ]
     if missing := [row for row, name in zip(rows, found, strict=True) if name is None]:
+        taken = set(found)
+        likely = [name for name in files if name not in taken] or files
         lines = [
-            f"{row.where}: no audio file {row.name!r} in {audio_dir}{closest(row.name, index.names)}"
+            f"{row.where}: no audio file {row.name!r} in {audio_dir}{closest(row.name, likely)}"
             for row in missing[:_MOST_REPORTED]
         ]
         raise AacError("\n".join([*lines, f"{len(missing)} of {len(rows)} files are missing"]))
 
     clips: dict[str, Clip] = {}
+    base = os.path.join(os.path.abspath(audio_dir), "")
     for row, name in zip(rows, filter(None, found), strict=True):
-        if name in clips:
-            raise AacError(f"{row.where}: {row.name!r} and {clips[name].name!r} name the same file; use one form")
-        if wordless := [caption for caption in row.captions if not normalize_caption(caption)]:
-            raise AacError(f"{row.where}: the caption {wordless[0]!r} of {row.name!r} has no word")
-        clips[name] = Clip(clip_id(name, scope), audio_dir / name, name, row.captions)
+        if (plain := os.path.normpath(name).removeprefix(base)) in clips:
+            raise AacError(f"{row.where}: {row.name!r} and {clips[plain].name!r} name the same file; use one form")
+        clips[plain] = Clip(clip_id(name, scope), audio_dir / name, name, row.captions)
+    for names, what in (files, "audio file(s) that the table does not list"), (others, "other file(s)"):
+        if unlisted := [name for name in names if name not in clips]:
+            logger.info("%s: passed over %d %s: %s", audio_dir, len(unlisted), what, listing(unlisted, 3))
     return list(clips.values())
 
 
-def prepare_table(table: Path, audio_dir: Path, data_dir: Path) -> dict[str, int]:
-    clips = find_clips(read_references(table), audio_dir, data_dir.resolve().name)
+def prepare_table(table: Path, audio_dir: Path, data_dir: Path, encoding: str | None = None) -> dict[str, int]:
+    clips = find_clips(read_references(table, encoding), audio_dir, data_dir.resolve().name)
     write_data_dir(data_dir, clips)
     return {str(data_dir): len(clips)}

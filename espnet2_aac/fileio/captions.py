@@ -1,20 +1,27 @@
 """Tables of file names and captions: wide as Clotho's, long as AudioCaps', or a system's output."""
 
+import itertools
+import logging
 import re
-import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.names import Excerpt
 from espnet2_aac.fileio.tables import Row, format_csv, read_table
-from espnet2_aac.text import MAX_CAPTION_CHARACTERS
+from espnet2_aac.text import MAX_CAPTION_CHARACTERS, normalize_caption
+
+logger = logging.getLogger(__name__)
 
 # In order of preference, where a table has several.
 _NAME_COLUMNS = ("file_name", "filename", "fname", "file", "audio_file", "audio", "path", "youtube_id", "name", "id")
 _REFERENCE_COLUMNS = r"(caption|reference|description|text)s?_?\d*"
 _CANDIDATE_COLUMNS = ("caption_predicted", "cands", "candidate", "prediction", "caption", "text")
+# What spreadsheets, R, pandas and databases write for no value.
+_PLACEHOLDER = re.compile(r"#?n/a|<?na>?|nan|null|#(name\?|ref!|value!)", re.IGNORECASE)
+_LETTERS = re.compile(r"[^\W\d_]{2}")
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,7 @@ class Captioned:
     name: str
     captions: tuple[str, ...]
     where: str  # its first row
+    excerpt: Excerpt | None = None  # in a table like AudioCaps'
 
 
 def clean_caption(caption: str, where: str) -> str:
@@ -31,44 +39,56 @@ def clean_caption(caption: str, where: str) -> str:
     return " ".join(caption.split())
 
 
-def read_references(path: Path) -> list[Captioned]:
-    """Every name with all its captions, from any number of columns and rows."""
-
-    def caption_columns(columns: Iterable[str]) -> list[str]:
-        matching = sorted(column for column in columns if re.fullmatch(_REFERENCE_COLUMNS, column))
-        return [column for column in matching if column.startswith("caption")] or matching
-
-    rows = read_table(
-        path,
-        lambda columns: bool(_first(_NAME_COLUMNS, columns) and caption_columns(columns)),
-        "the columns file_name and caption (or caption_1, caption_2, ...)",
+def read_references(path: Path, encoding: str | None = None) -> list[Captioned]:
+    """Every name with all its captions, from any number of columns and rows. A cell without a word is none."""
+    rows = list(
+        read_table(
+            path,
+            lambda columns: bool(_first(_NAME_COLUMNS, columns) and _reference_columns(columns)),
+            "the columns file_name and caption (or caption_1, caption_2, ...)",
+            encoding,
+        )
     )
-    captions: dict[str, list[str]] = defaultdict(list)
-    first_row: dict[str, str] = {}
-    for row in rows:
-        name = _name(row)
-        first_row.setdefault(name, row.where)
-        cleaned = (clean_caption(row.cells[column], row.where) for column in caption_columns(row.cells))
-        captions[name] += filter(None, cleaned)
-    for name, found in captions.items():
-        if not found:
-            raise AacError(f"{first_row[name]}: {name!r} has no caption")
-    if not captions:
+    if not rows:
         raise AacError(f"{path}: no rows under the header")
-    return [Captioned(name, tuple(found), first_row[name]) for name, found in captions.items()]
+    name_column, columns = _first(_NAME_COLUMNS, rows[0].cells), _reference_columns(rows[0].cells)
+    groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in rows:  # a video may have several excerpts
+        start = row.cells.get("start_time", "").strip() if name_column == "youtube_id" else ""
+        groups[_name(row, name_column), start].append(row)
+    excerpts = Counter(name for name, _ in groups)
+
+    references, placeholders = [], []
+    for (name, start), group in groups.items():
+        captions = []
+        for row, column in itertools.product(group, columns):
+            if _PLACEHOLDER.fullmatch(caption := clean_caption(row.cells[column], row.where)):
+                placeholders.append((row.where, caption))
+            elif normalize_caption(caption):
+                captions.append(caption)
+        if not captions:
+            raise AacError(f"{group[0].where}: {name!r} has no caption")
+        unique_name = name if excerpts[name] == 1 else f"{name}_{start}"
+        references.append(Captioned(unique_name, tuple(captions), group[0].where, _excerpt(group)))
+    if placeholders:
+        logger.warning("%s: %r is taken for an empty cell (%d such in all)", *placeholders[0], len(placeholders))
+    _name_unread_columns(rows, {name_column, "youtube_id", *columns})
+    return references
 
 
-def read_candidates(path: Path) -> list[Captioned]:
+def read_candidates(path: Path, encoding: str | None = None) -> list[Captioned]:
     """A system's output, a row each. A caption may be empty."""
-    rows = read_table(
-        path,
-        lambda columns: bool(_first(_NAME_COLUMNS, columns) and _first(_CANDIDATE_COLUMNS, columns)),
-        "the columns file_name and caption_predicted",
+    rows = list(
+        read_table(
+            path,
+            lambda columns: bool(_first(_NAME_COLUMNS, columns) and _first(_CANDIDATE_COLUMNS, columns)),
+            "the columns file_name and caption_predicted",
+            encoding,
+        )
     )
-    return [
-        Captioned(_name(row), (clean_caption(row.cells[_first(_CANDIDATE_COLUMNS, row.cells)], row.where),), row.where)
-        for row in rows
-    ]
+    name, caption = (_first(wanted, rows[0].cells if rows else ()) for wanted in (_NAME_COLUMNS, _CANDIDATE_COLUMNS))
+    _name_unread_columns(rows, {name, caption})
+    return [Captioned(_name(row, name), (clean_caption(row.cells[caption], row.where),), row.where) for row in rows]
 
 
 def format_candidates(captions: Iterable[tuple[str, str]]) -> str:
@@ -76,33 +96,32 @@ def format_candidates(captions: Iterable[tuple[str, str]]) -> str:
     return format_csv([("file_name", "caption_predicted"), *captions])
 
 
-class NameIndex:
-    """Finds a name as written or else, if only one fits, despite what spreadsheets and file systems
-    do to names: trimmed spaces, another letter case, another Unicode form, a dropped audio suffix."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self.names = set(names)
-        self._loose: dict[str, list[str]] = defaultdict(list)
-        for name in self.names:
-            self._loose[self._key(name)].append(name)
-
-    def find(self, name: str) -> str | None:
-        if name in self.names:
-            return name
-        matches = self._loose.get(self._key(name), [])
-        return matches[0] if len(matches) == 1 else None
-
-    @staticmethod
-    def _key(name: str) -> str:
-        return re.sub(r"\.(wav|flac|ogg|mp3)$", "", unicodedata.normalize("NFKC", name).strip().casefold())
-
-
 def _first(wanted: Iterable[str], columns: Iterable[str]) -> str:
     return next((column for column in wanted if column in columns), "")
 
 
-def _name(row: Row) -> str:
-    name = row.cells[_first(_NAME_COLUMNS, row.cells)]
+def _reference_columns(columns: Iterable[str]) -> list[str]:
+    matching = sorted(column for column in columns if re.fullmatch(_REFERENCE_COLUMNS, column))
+    return [column for column in matching if column.startswith("caption")] or matching
+
+
+def _name(row: Row, column: str) -> str:
+    name = row.cells[column]
     if not name.strip() or "\n" in name:
         raise AacError(f"{row.where}: the file name is empty or holds a line break")
     return name
+
+
+def _excerpt(rows: list[Row]) -> Excerpt | None:
+    cells = rows[0].cells
+    if "youtube_id" not in cells:
+        return None
+    caption_ids = tuple(row.cells["audiocap_id"].strip() for row in rows if "audiocap_id" in cells)
+    return Excerpt(cells["youtube_id"].strip(), cells.get("start_time", "").strip(), caption_ids)
+
+
+def _name_unread_columns(rows: list[Row], read: set[str]) -> None:
+    """One with words may hold captions, or the rest of one whose comma was not quoted."""
+    for column in (column for column in (rows[0].cells if rows else ()) if column not in read):
+        if row := next((row for row in rows if _LETTERS.search(row.cells[column])), None):
+            logger.warning("%s: the column %r is ignored, here with %r", row.where, column, row.cells[column][:60])

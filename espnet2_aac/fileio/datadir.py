@@ -45,9 +45,9 @@ def write_table(path: Path, entries: Iterable[tuple[str, object]]) -> None:
     write_text(path, "".join(lines))
 
 
-def read_entries(path: Path) -> Iterator[tuple[str, str, str]]:
+def read_entries(path: Path, encoding: str | None = None) -> Iterator[tuple[str, str, str]]:
     """(id, all that follows one separator, place) for each line."""
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_text(path, encoding).split("\n"), 1):
         if line.strip():
             key, *value = re.split(r"[ \t]", line.lstrip(), maxsplit=1)
             if not "".join(value).strip():
@@ -85,8 +85,12 @@ def read_notes(folder: Path) -> list[str]:
 
 def read_captions(folder: Path) -> dict[str, list[str]]:
     path = folder / "captions" if (folder / "captions").exists() else folder / "text"
+    return read_caption_file(path) if path.exists() else {}
+
+
+def read_caption_file(path: Path, encoding: str | None = None) -> dict[str, list[str]]:
     captions = defaultdict(list)
-    for key, value, where in read_entries(path) if path.exists() else ():
+    for key, value, where in read_entries(path, encoding):
         caption = clean_caption(value, where)
         if not normalize_caption(caption):
             raise AacError(f"{where}: the caption {caption!r} has no word")

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.assets import Asset
-from espnet2_aac.fileio.captions import NameIndex
 from espnet2_aac.fileio.datadir import Clip
 from espnet2_aac.fileio.formats import parse_json
 from espnet2_aac.fileio.hub import fetch, hub_asset
 from espnet2_aac.fileio.hub_layouts import Selection
+from espnet2_aac.fileio.names import NameIndex
 from espnet2_aac.fileio.tables import read_text
 from espnet2_aac.mixup.mixups import Mixup
 from espnet2_aac.text import normalize_caption

@@ -1,5 +1,4 @@
 import io
-import logging
 import os
 import sys
 import threading
@@ -14,15 +13,6 @@ import soxr
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.windows import audio_windows
 from test.support.media import encode, sweep
-
-
-@pytest.fixture
-def warnings(monkeypatch):
-    messages = []
-    monkeypatch.setattr(
-        logging.getLogger("espnet2_aac.fileio.windows"), "handle", lambda r: messages.append(r.getMessage())
-    )
-    return messages
 
 
 def samples_of(audio, sample_rate=None):
