@@ -71,7 +71,7 @@ def _read(root: Path, encoding: str | None = None) -> _Copy:
     clips, missing, short = [], 0, 0
     for row in rows:
         if row.excerpt is None or row.excerpt.start_seconds is None:
-            raise AacError(f"{row.where}: AudioCaps' rows have a youtube_id and a start_time in seconds")
+            raise AacError(f"{row.where}: {row.name!r} needs a youtube_id, and a start_time that is a plain number")
         captions = tuple(caption for caption in row.captions if len(caption.split()) >= MIN_WORDS)
         short += len(row.captions) - len(captions)
         if captions and (found := files.find(row.excerpt)):

@@ -48,7 +48,7 @@ def read_clip(clip: Clip, sample_rate: int) -> Reading:
         if (channel := downmix.better_channel()) is not None:
             wave = _read_mono(recording, start, stop, Downmix(name, channel), name)
             remarks.append(phase_remark(name, channel))
-        as_it_is = recording.channels == 1 and rate == sample_rate and recording.format in ("wav", "flac")
+        as_it_is = recording.is_lossless_mono and rate == sample_rate
     if clip.span and not len(wave):
         raise AacError(f"{name}: starts at {begin:g} s, after the recording's end")
     if stop is not None and (overshoot := (stop - start - len(wave)) / rate) > MAX_OVERSHOOT_SECONDS:
@@ -81,14 +81,13 @@ def write_audio(path: Path, wave: Wave, sample_rate: int) -> None:
 def is_plain(path: Path, sample_rate: int) -> bool:
     """Whether a file is already lossless, mono and at this rate."""
     with open_source(path) as source, closing(Recording(source)) as recording:
-        return recording.channels == 1 and recording.rate == sample_rate and recording.format in ("wav", "flac")
+        return recording.is_lossless_mono and recording.rate == sample_rate
 
 
 def duration(audio: Encoded, offset: int | None = None) -> float:
-    """Seconds. A file whose header does not count its samples is decoded for that."""
+    """Seconds, by decoding it all: no header can be trusted."""
     with open_source(audio, offset) as source, closing(Recording(source)) as recording:
-        frames = recording.declared_frames if recording.has_exact_length else sum(map(len, recording.blocks()))
-        return frames / recording.rate
+        return sum(map(len, recording.blocks())) / recording.rate
 
 
 def clip_seconds(clip: Clip) -> float:

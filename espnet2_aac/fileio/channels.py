@@ -24,9 +24,9 @@ class Downmix:
         channels = block.shape[1]
         if self._channel is not None and self._channel >= channels:
             raise AacError(f"{self._name}: has no channel {self._channel}; it has {channels}, counted from 0")
-        if self._channel is not None or channels == 1:
-            return block[:, self._channel or 0] + _ZERO
         with np.errstate(all="ignore"):  # samples that are not finite get their own message
+            if self._channel is not None or channels == 1:
+                return block[:, self._channel or 0] + _ZERO
             # For two channels this is numpy's mean to the bit, and ten times as fast.
             wave: Any = (block[:, 0] + block[:, 1] + _ZERO) / np.float32(2) if channels == 2 else block.mean(axis=1)
             if channels > len(self._powers):

@@ -3,6 +3,7 @@
 FFmpeg reads a cut-off file as far as it goes, without complaint.
 """
 
+import itertools
 import re
 import struct
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ SUFFIXES = tuple(f".{suffix}" for suffixes in FORMATS.values() for suffix in suf
 FORMAT_NAMES = "WAV, FLAC, MP3, Ogg, Opus, AIFF, AAC, MP4 or WebM"
 
 _WAV = (b"RIFF", b"RIFX", b"RF64", b"BW64")
+_FILE_START = re.compile(rb"\0??((?:RIFF|RF64)....WAVE|FORM....AIF|....ftyp|\x1aE\xdf\xa3)", re.DOTALL)
 _UNSET_SIZE = 0x7FFF0000  # a streamed WAV declares none, or at least this many bytes
 _MAX_CHUNKS = 100_000
 _MAX_OGG_PAGE = 65_307
@@ -37,8 +39,7 @@ _MAX_OGG_PAGE = 65_307
 class Header:
     cut_off: bool = False
     understated: bool = False  # a WAV whose samples go on past their declared size
-    joined: bool = False  # WAV files end to end, of which FFmpeg would read one
-    chained: bool = False  # Ogg streams end to end, whose timestamps start anew
+    end: int = 0  # where it says that the file ends, if it does
 
 
 def is_wav(source: Source) -> bool:
@@ -47,6 +48,22 @@ def is_wav(source: Source) -> bool:
 
 def is_flac(source: Source) -> bool:
     return source.at(_after_tags(source), 4) == b"fLaC"
+
+
+def split_joined(source: Source) -> list[Source]:
+    """The files that `source` holds end to end, as `cat` or a radio's recorder leaves them.
+
+    FFmpeg would stop after the first, or lose count of the time. It does read through joined MP3s and FLACs.
+    """
+    if source.at(0, 4) == b"OggS":
+        starts = _ogg_starts(source)
+    else:
+        starts = [0]
+        while end := read_header(source.part(starts[-1], source.size - starts[-1])).end:
+            if not (following := _FILE_START.match(source.at(starts[-1] + end, 16))):
+                break
+            starts.append(starts[-1] + end + following.start(1))
+    return [source.part(start, stop - start) for start, stop in itertools.pairwise([*starts, source.size])]
 
 
 def read_header(source: Source) -> Header:
@@ -60,29 +77,29 @@ def read_header(source: Source) -> Header:
         return Header(cut_off=source.size < declared < 1 << 62)
     if head.startswith(b"caff"):
         return Header(cut_off=_caf_end(source) > source.size)
-    if head[4:8] == b"ftyp":
-        return Header(cut_off=_mp4_end(source) > source.size)
-    if head.startswith(b"\x1aE\xdf\xa3"):
-        return Header(cut_off=_matroska_end(source) > source.size)
+    if head.startswith(b"FORM"):  # AIFF, whose samples are counted once they are read
+        return Header(end=8 + int.from_bytes(head[4:8]))
+    if head[4:8] == b"ftyp" or head.startswith(b"\x1aE\xdf\xa3"):
+        end = _mp4_end(source) if head[4:8] == b"ftyp" else _matroska_end(source)
+        return Header(cut_off=end > source.size, end=end)
     return Header(cut_off=0.99 * _mp3_end(source) > source.size)  # encoders differ on what they count
 
 
 def _wav(source: Source) -> Header:
     order, position, large = ">" if source.at(0, 4) == b"RIFX" else "<", 12, 0
+    (riff_size,) = struct.unpack(f"{order}I", source.at(4, 4))
     for _ in range(_MAX_CHUNKS):
         if len(chunk := source.at(position, 24)) < 8:
             break
         name, size = struct.unpack_from(f"{order}4sI", chunk)
         if name == b"ds64":
-            large = int.from_bytes(chunk[16:], "little")
+            riff_size, large = int.from_bytes(chunk[8:16], "little"), int.from_bytes(chunk[16:], "little")
         elif name == b"data":
             end = position + 8 + (large or size)
             if end > source.size:
                 return Header(cut_off=bool(large) or size < _UNSET_SIZE)
-            after = source.at(end, 4096)
-            if after.lstrip(b"\0").startswith(_WAV):
-                return Header(joined=True)
-            return Header(understated=_are_samples(after, source.size - end, order))
+            understated = _are_samples(source.at(end, 4096), source.size - end, order)
+            return Header(understated=understated, end=max(end, 8 + riff_size))
         position += 8 + size + size % 2
     return Header()
 
@@ -100,10 +117,24 @@ def _ogg(source: Source) -> Header:
     page = tail[max(0, tail.rfind(b"OggS\0")) :]
     if not page.startswith(b"OggS") or len(page) < 27:
         return Header(cut_off=True)
-    size = 27 + page[26] + sum(page[27 : 27 + page[26]])
-    ends_stream = bool(page[5] & 4)
-    cut_off = len(page) < size or (len(page) > size and not ends_stream)
-    return Header(cut_off=cut_off, chained=page[14:18] != source.at(14, 4))
+    size, ends_stream = _page_size(page), bool(page[5] & 4)
+    return Header(cut_off=len(page) < size or (len(page) > size and not ends_stream))
+
+
+def _ogg_starts(source: Source) -> list[int]:
+    """Where a page begins a stream, unless it follows another such: those are the tracks of one file."""
+    starts, after_last, step = [0], 0, 1 << 16
+    for base in range(0, source.size, step):
+        for page in re.finditer(b"OggS\0\2", source.at(base, step + 5)):
+            if (position := base + page.start()) != after_last:
+                starts.append(position)
+            after_last = position + _page_size(source.at(position, 27 + 255))
+    return starts
+
+
+def _page_size(page: bytes) -> int:
+    segments = sum(page[26:27])
+    return 27 + segments + sum(page[27 : 27 + segments])
 
 
 def _caf_end(source: Source) -> int:
@@ -121,8 +152,10 @@ def _mp4_end(source: Source) -> int:
         box = source.at(position, 16)
         size = int.from_bytes(box[:4])
         size = int.from_bytes(box[8:]) if size == 1 else size
+        if size < 8 or (position and box[4:8] == b"ftyp"):
+            break
         # Phones append data of their own, so only a box that matters may point past the end.
-        if size < 8 or (position + size > source.size and box[4:8] not in (b"mdat", b"moov", b"moof")):
+        if position + size > source.size and box[4:8] not in (b"mdat", b"moov", b"moof"):
             break
         position += size
     return position

@@ -15,8 +15,9 @@ import numpy as np
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.audio import MIN_SECONDS, check_wave, resample
 from espnet2_aac.fileio.channels import Downmix, Wave, phase_remark
-from espnet2_aac.fileio.recording import Recording, check_rate
+from espnet2_aac.fileio.recording import Recording
 from espnet2_aac.fileio.sources import Encoded, open_source
+from espnet2_aac.fileio.track import check_rate
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio import recording
+from espnet2_aac.fileio import track
 from espnet2_aac.fileio.audio import clip_seconds, duration, read_audio, read_clip, was_read_otherwise
 from espnet2_aac.fileio.datadir import Clip, read_data_dir
 from espnet2_aac.fileio.folders import search_folder
@@ -90,16 +90,33 @@ def test_a_piped_file_without_a_length_is_read_to_its_end(tmp_path, suffix):
     assert len(read_audio(path, RATE)) / RATE == pytest.approx(10, abs=0.06)
 
 
-@pytest.mark.parametrize(
-    ("suffix", "rates"),
-    [("mp3", (44100, 44100)), ("mp3", (44100, 16000)), ("ogg", (16000, 16000)), ("opus", (RATE, RATE))],
-)
-def test_joined_files_are_read_to_the_end_of_the_last(tmp_path, suffix, rates):
-    parts = [write(tmp_path / f"{n}.{suffix}", 3 + n, rate).read_bytes() for n, rate in enumerate(rates)]
-    (path := tmp_path / f"joined.{suffix}").write_bytes(b"".join(parts))
-    reading = read_clip(clip(path), 16000)
-    assert (len(reading.wave) / 16000, reading.remarks) == (pytest.approx(7, abs=0.2), ())
-    assert len(read_audio(path, 16000, (4.5, -1))) / 16000 == pytest.approx(2.5, abs=0.2)
+@pytest.mark.parametrize("second_rate", [RATE, 16000])
+@pytest.mark.parametrize("suffix", ["mp3", "ogg", "opus", "wav", "rf64", "aiff", "m4a", "webm"])
+def test_joined_files_are_read_to_the_end_of_the_last(tmp_path, suffix, second_rate):
+    first, second = write(tmp_path / f"a.{suffix}", 3), write(tmp_path / f"b.{suffix}", 4, second_rate)
+    (path := tmp_path / f"joined.{suffix}").write_bytes(b"".join(p.read_bytes() for p in (first, second, first)))
+    reading, slack = read_clip(clip(path), RATE), 0.2 if suffix == "mp3" else 0.03
+    assert (len(reading.wave) / RATE, reading.remarks, reading.is_plain) == (pytest.approx(10, abs=slack), (), False)
+    for start in 8.5, 2, 4.5:
+        assert len(read_audio(path, RATE, (start, -1))) / RATE == pytest.approx(10 - start, abs=slack)
+        assert len(read_audio(path, RATE, (start, start + 1.25))) == 1.25 * RATE
+
+
+@pytest.mark.parametrize("subtype", ["PCM_16", "PCM_24", "FLOAT"])
+def test_a_big_endian_wav_is_not_noise(tmp_path, subtype):
+    soundfile.write(path := tmp_path / "a.wav", noise(48000, 2), 16000, subtype, endian="BIG")
+    expected = soundfile.read(path, dtype="float32")[0].mean(axis=1)
+    for start in 2, 0, 2:
+        np.testing.assert_array_equal(read_audio(path, 16000, (start, -1)), expected[16000 * start :])
+
+
+def test_a_second_audio_track_is_mentioned(tmp_path):
+    with av.open(str(path := tmp_path / "a.mka"), "w", "matroska") as container:
+        for stream in [container.add_stream("flac", RATE, layout="mono") for _ in range(2)]:
+            frame = av.AudioFrame.from_ndarray(sweep(1)[None], "flt", "mono")
+            frame.sample_rate, frame.pts = RATE, 0
+            container.mux([*stream.encode(frame), *stream.encode(None)])
+    assert read_clip(clip(path), RATE).remarks == (f"{path}: has 2 audio tracks, of which only the first is used.",)
 
 
 @pytest.mark.parametrize("size", [0, 16000, 0xFFFFFFFF, 0x7FFFF000])
@@ -177,7 +194,6 @@ def silent_video(path):
         (lambda path: write(path, 1, 500), "500 Hz is outside"),
         (lambda path: soundfile.write(path, noise(16000) * np.nan, 16000, "FLOAT"), "NaN"),
         (lambda path: soundfile.write(path, noise(16000), 16000, "G721_32"), "a codec that cannot be read"),
-        (lambda path: path.write_bytes(2 * write(path).read_bytes()), "several WAV files"),
         (silent_video, "no audio track"),
     ],
 )
@@ -215,8 +231,8 @@ def test_a_playlist_opens_nothing(tmp_path, monkeypatch):
 
 def test_hours_in_a_small_file_are_decoded_only_up_to_the_limit(tmp_path, monkeypatch):
     path = encode(tmp_path / "a.flac", [np.zeros(3600_000, np.float32)] * 3, 1000, piped=True)
-    decoded, block = [], recording._block
-    monkeypatch.setattr(recording, "_block", lambda frame: decoded.append(frame.samples) or block(frame))
+    decoded, block = [], track._block
+    monkeypatch.setattr(track, "_block", lambda frame: decoded.append(frame.samples) or block(frame))
     with pytest.raises(AacError, match="over the limit of 600 s"):
         read_audio(path, 16000)
     assert sum(decoded) < 610_000
@@ -252,7 +268,7 @@ def test_a_segment_may_have_an_open_end_a_channel_or_overshoot(tmp_path):
 def test_segments_in_any_order_are_their_part_of_the_whole_at_no_quadratic_cost(tmp_path, suffix, monkeypatch):
     whole = read_audio(path := write(tmp_path / f"a.{suffix}", 40), RATE)
     decoded, opened = [], []
-    monkeypatch.setattr(recording, "_block", spy(recording._block, decoded))
+    monkeypatch.setattr(track, "_block", spy(track._block, decoded))
     monkeypatch.setattr(av, "open", spy(av.open, opened))
     for start in [*range(2, 40, 2)][::-1]:
         wave = read_audio(path, RATE, (start, start + 2))
