@@ -37,6 +37,7 @@ def test_a_sweep_becomes_one_row_a_system_with_the_settings_that_differ(runs, ro
         runs.add(f"plain_{seed}", "hybrid", seed, 0.5, NO_INFONCE)
     runs.add("all", "hybrid", 0, 0.9, NO_INFONCE | {"ensemble_tags": ["seed9", "seed10", "seed11"]})
 
+    assert [name for name, row in rows(runs.folder).items() if row["is_baseline"]] == ["seed{9,10,11}/hybrid"]
     found = rows(runs.folder, "--baseline", "seed*/beam")
     assert {name: (row["seeds"], row["paired_by_seed"], row["settings"]) for name, row in found.items()} == {
         "all/hybrid": (1, False, {"ensemble_tags": ["seed9", "seed10", "seed11"]}),
@@ -156,6 +157,13 @@ def test_users_text_stays_text_in_every_format(runs, cli, tmp_path):
     assert first["system"] == "'=1+1/decode" and second["difference"] == ""
     assert float(first["difference"]) == pytest.approx(float(first["mean"]) - float(second["mean"]))
     assert "[a]_$^$/decode" in files["svg"].read_text()
+
+
+def test_what_stage_12_stores_can_be_compared_and_reported(finished, cli, tmp_path):
+    (table, *_) = json.loads(cli("compare", finished.root, "--metrics", "bleu_1", "--json").out)["tables"]
+    (row,) = table["rows"]
+    assert row["scores"]["bleu_1"]["mean"] == stored(finished.decoded)["bleu_1"]
+    cli("report", finished.decoded, "-o", tmp_path / "r.html")
 
 
 class TestTheFirstReleasesScores:

@@ -58,7 +58,7 @@ def compare(
     baseline: str | None = None,
     names: Sequence[Sequence[str]] = (),
 ) -> list[Table]:
-    """`names` are pairs of a pattern and a name. Their rows come first, and the first row is the usual baseline."""
+    """`names` are pairs of a pattern and a name. Their rows come first, and the first is the usual baseline."""
     decodings = list({d.folder.resolve(): d for folder in folders for d in find_decodings(folder)}.values())
     present = list(dict.fromkeys(decoding.set for decoding in decodings))
     for name in sets:
@@ -73,7 +73,15 @@ def compare(
         if not any(system.matches(str(pattern)) for system in everywhere):
             known = dict.fromkeys(system.name for system in everywhere)
             raise AacError(f"{pattern!r} matches no row. There are: {listing(known, 30)}")
-    return [_table(_named(systems, names), metrics, baseline) for systems in by_set.values()]
+    return [_table(_named(_plainest_first(s, folders[0]), names), metrics, baseline) for s in by_set.values()]
+
+
+def _plainest_first(systems: Sequence[System], folder: Path) -> list[System]:
+    """Of the systems in `folder`, the one with the fewest unusual settings leads: a sweep varies that one."""
+    _, unusual = differing([system.settings for system in systems], systems[0].settings)
+    ranks = [(not s.matches(str(folder)), len(own), -len(s.seeds)) for s, own in zip(systems, unusual, strict=True)]
+    plainest = systems[ranks.index(min(ranks))]
+    return [plainest, *(system for system in systems if system is not plainest)]
 
 
 def _find(pattern: str, systems: Sequence[System]) -> System | None:

@@ -44,11 +44,15 @@ def as_latex(tables: Sequence[Table]) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"-(?=-)", "-{}", _one_line(text).translate(str.maketrans(_LATEX)))
 
+    def typeset(cell: str, alignment: str) -> str:
+        return escaped(cell).replace("-", "$-$") if alignment == "r" else escaped(cell)
+
     lines = []
     for table in tables:
         cells = _cells(table)
         columns = "".join("l" if title in ("System", "Settings") else "r" for title in cells[0])
-        first, *rest = (" & ".join(map(escaped, row)) + r" \\" for row in cells)
+        first = " & ".join(map(escaped, cells[0])) + r" \\"
+        rest = [" & ".join(map(typeset, row, columns)) + r" \\" for row in cells[1:]]
         lines += [f"% {_one_line(note)}" for note in (f"{table.set}, {table.clips:,} clips", *_notes(table))]
         lines += [
             rf"\begin{{tabular}}{{{columns}}}",
