@@ -9,6 +9,7 @@ _COMMANDS = {
     "caption": "caption audio files",
     "score": "score a CSV of captions, or compare two",
     "compare": "set experiments side by side, over their seeds",
+    "report": "write a page for error analysis, of one system or two",
     "prepare": "turn a corpus into Kaldi data directories",
     "generate-mixups": "ask an LLM for mix-up captions",
     "check-encoder": "test an audio encoder against the contract",
