@@ -14,6 +14,7 @@ EMBEDDERS = Registry(
     "embedders",
     "embedder_conf",
     {
+        "hashed_words": "espnet2_aac.embedders.hashed:HashedWords",
         "instructor": "espnet2_aac.embedders.instructor:Instructor",
         "sentence_transformers": "espnet2_aac.embedders.sentence:SentenceEmbedder",
     },
