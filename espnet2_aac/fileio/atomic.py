@@ -1,11 +1,12 @@
 """Writes that either happen whole or not at all, whenever the process dies."""
 
 import errno
+import fcntl
 import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,17 +21,32 @@ def atomic_open(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = _scratch(path)
     try:
-        with scratch.open("wb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        scratch.replace(path)
+        with _own(scratch) as stream:
+            try:
+                yield stream
+                stream.flush()
+                os.fsync(stream.fileno())
+            except BaseException:
+                scratch.unlink(missing_ok=True)
+                raise
+            scratch.replace(path)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             error.filename = str(path)
         raise
-    finally:
-        scratch.unlink(missing_ok=True)
+
+
+def _own(scratch: Path) -> BinaryIO:
+    """Empty, and locked against another process that writes the same file."""
+    while True:
+        stream = open(os.open(scratch, os.O_WRONLY | os.O_CREAT, 0o666), "wb")  # noqa: SIM115
+        with suppress(OSError):  # a file system without locks, where a single writer is still safe
+            fcntl.flock(stream, fcntl.LOCK_EX)
+        with suppress(FileNotFoundError):  # whoever had the lock may have renamed it
+            if os.path.samestat(os.fstat(stream.fileno()), scratch.stat()):
+                stream.truncate()
+                return stream
+        stream.close()
 
 
 def write_bytes(path: Path, data: bytes) -> None:
