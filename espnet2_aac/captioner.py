@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from espnet2_aac.decode.hypothesis import Hypothesis
-from espnet2_aac.errors import AacError, first_line
+from espnet2_aac.devices import usable_device
+from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.sources import Encoded
 from espnet2_aac.fileio.windows import audio_windows
 from espnet2_aac.pipeline import Pipeline
@@ -65,7 +66,11 @@ class Captioner:
             device: by default a GPU, if there is one.
             allow_import: let the model's config import classes named as `package.module:Class`.
         """
-        device = _usable_device(device)
+        if not isinstance(model, str | os.PathLike) or not isinstance(embedder, str | os.PathLike | None):
+            raise AacError("the model and the embedder are each named by a path or other text")
+        if not isinstance(allow_import, bool):
+            raise AacError(f"allow_import must be True or False, not {allow_import!r}")
+        device = usable_device(device)
         trained = load_model(os.fspath(model), allow_import)
         options = {"method": method, "embedder": embedder and os.fspath(embedder), "fluency": fluency, "seed": seed}
         given = {key: value for key, value in options.items() if value is not None}
@@ -103,12 +108,3 @@ class Captioner:
             except AacError as error:
                 raise AacError(f"{window.name}: {error}") from error
             yield [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in candidates]
-
-
-def _usable_device(device: str | torch.device | None) -> str:
-    name = str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    try:
-        torch.empty(0, device=name)
-    except (RuntimeError, AssertionError) as error:
-        raise AacError(f"the device {name!r} cannot be used ({first_line(error)[:100]})") from error
-    return name

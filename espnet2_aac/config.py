@@ -75,13 +75,18 @@ def read_yaml(path: Path) -> Conf:
     return content or {}
 
 
-def read_config(path: Path, start: Conf | None = None, _children: tuple[Path, ...] = ()) -> Conf:
-    """A YAML config, laid over the file that its key `base` names, or else over `start`."""
+def read_config(path: Path, start: Conf | None = None, former: bool = False, _children: tuple[Path, ...] = ()) -> Conf:
+    """A YAML config, laid over the file that its key `base` names, or else over `start`.
+
+    With `former`, a file gives way to the one that its key `formerly` names.
+    """
     if path.resolve() in _children:
         raise AacError(f"{path}: its 'base' leads back to itself")
     conf = read_yaml(path)
+    if (earlier := conf.pop("formerly", None)) and former:
+        conf = {"base": earlier}
     if "base" in conf:
-        start = read_config(path.parent / str(conf.pop("base")), start, (*_children, path.resolve()))
+        start = read_config(path.parent / str(conf.pop("base")), start, former, (*_children, path.resolve()))
     return merge(start or {}, conf)
 
 

@@ -18,6 +18,14 @@ class AacError(Exception):
     """Bad input or a missing resource. Commands print its message without a traceback."""
 
 
+class NotMadeYet(AacError):
+    """An input that an earlier stage has to make."""
+
+    def __init__(self, cause: str, stage: int, alternative: str = "") -> None:
+        super().__init__(f"{cause}. Run stage {stage} first{alternative}")
+        self.cause = cause
+
+
 def closest(word: str, known: Iterable[str]) -> str:
     """` (closest: 'x')` if something in `known` resembles `word`, else nothing."""
     known = list(known)

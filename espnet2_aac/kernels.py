@@ -15,7 +15,7 @@ class _Tf32:
     """The switches are the whole process's, so the first thread in turns them off and the last out restores them."""
 
     lock = threading.Lock()
-    switches: Any = torch.backends.cudnn.conv, torch.backends.cudnn.rnn
+    switches: Any = tuple(getattr(torch.backends.cudnn, name) for name in ("conv", "rnn"))
     before: tuple[str, ...] = ()
     users = 0
 

@@ -51,6 +51,17 @@ class Registry:
     def build(self, name: str, conf: Conf, *given: Any) -> Any:
         return self.get_class(name)(*given, **self.arguments(name, conf, len(given)))
 
+    def assets(self, name: str, conf: Conf, given: int = 0) -> list[Any]:
+        """The answer of its optional static method `assets`, which gets `conf` with the constructor's defaults."""
+        component, arguments = self.get_class(name), self.arguments(name, conf, given)
+        return list(component.assets(self.defaults(name) | arguments)) if hasattr(component, "assets") else []
+
+    def defaults(self, name: str) -> Conf:
+        parameters = inspect.signature(self.get_class(name)).parameters.values()
+        return {
+            parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
+        }
+
     def source_digest(self, name: str) -> str | None:
         """A hash of a plug-in's source file, so that editing it makes its outputs stale."""
         if name.lower() in self.built_in:

@@ -151,7 +151,7 @@ def test_opening_a_model_imports_nothing_that_it_names(finished, tmp_path, monke
     [
         (lambda old, new: new.write_bytes(old.read_bytes()[:5000]), "damaged, or not a packed model"),
         (lambda old, new: new.write_bytes(old.read_bytes()[:9000] + b"flip" + old.read_bytes()[9004:]), "damaged.*CRC"),
-        (lambda old, new: repack(old, new, lambda card: card.update(version=2)), "newer than this release"),
+        (lambda old, new: repack(old, new, lambda card: card.update(version=99)), "newer than this release"),
         (lambda old, new: repack(old, new, lambda card: card.pop("encoder")), "'encoder' is required"),
         (lambda old, new: repack(old, new, encoder=b"nonsense"), "weights are damaged"),
         (lambda old, new: repack(old, new, lambda card: card["architecture"].update(vocab_size=9)), "do not fit"),

@@ -7,8 +7,8 @@ from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import POSTENCODERS
+from espnet2_aac.recipe import paper
 from espnet2_aac.settings.training import TrainConfig, read_train_conf
-from espnet2_aac.train.departures import PAPER_COMPONENTS
 
 
 def load(tmp_path, text):
@@ -75,5 +75,5 @@ def test_another_component_drops_the_settings_of_a_default_one_that_was_never_na
 @pytest.mark.parametrize("registry", [ENCODERS, POSTENCODERS, EMBEDDERS], ids=lambda registry: registry.kind)
 def test_departures_are_measured_from_the_components_own_defaults(registry):
     parameters = inspect.signature(registry.get_class(getattr(TrainConfig, registry.kind))).parameters
-    expected = PAPER_COMPONENTS[f"{registry.kind}_conf"]
+    expected = paper.COMPONENTS[f"{registry.kind}_conf"]
     assert {name: parameters[name].default for name in expected} == expected

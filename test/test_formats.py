@@ -39,7 +39,7 @@ def test_a_stored_model_gives_its_stored_candidates(model):
 
 def test_stored_dumps_caches_mixups_and_lists_are_used_as_they_are(stored):
     # The copy has new times, so its files are read again. Nothing is computed from them again.
-    assert set(stored.run(last="rerank")) <= {"format_audio", "check_model"}
+    assert set(stored.run(last="rerank")) <= {"load_parts", "format_audio"}
     stored.run("score", "score")
     assert "CIDEr-D" in write_results(Experiment.load(stored.exp / "experiment.json"))
 

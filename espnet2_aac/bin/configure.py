@@ -1,12 +1,12 @@
-"""For `aac.sh`: check its options and configs, store them as the experiment's plan, and print that file's path."""
+"""For `aac.sh`: check its options and configs, store them as the run's plan, and print that file's path."""
 
 from collections.abc import Sequence
 
 from espnet2_aac.bin.command import command, new_parser
 from espnet2_aac.recipe.configure import configure
 from espnet2_aac.recipe.experiment import PLAN_FILE
+from espnet2_aac.recipe.step_table import STEPS
 from espnet2_aac.recipe.training import Training
-from espnet2_aac.recipe.variants import variant_of
 
 
 @command()
@@ -16,14 +16,12 @@ def main(words: Sequence[str] | None = None) -> None:
     options = dict(option.split("=", 1) for option in parser.parse_args(words).options)
 
     experiment = configure(options)
-    if ":" in options["variant"]:
-        experiment = variant_of(experiment, *options["variant"].split(":", 1))
-    for number, stage in (8, Training(experiment, "pretrain")), (9, Training(experiment, "finetune")):
-        if int(options["stage"]) <= number <= int(options["stop_stage"]):
-            stage.check_config()
-    path = experiment.folder / ("variant.json" if options["variant"] else PLAN_FILE)
-    experiment.save(path)
-    print(path)
+    for phase in experiment.phases:
+        if STEPS[phase.name].stage in range(int(options["stage"]), int(options["stop_stage"]) + 1):
+            Training(experiment, phase).check_config()
+    if not options["variant"]:
+        experiment.save(experiment.folder / PLAN_FILE)
+    print(experiment.save_for_run())
 
 
 if __name__ == "__main__":

@@ -41,10 +41,10 @@ class AudioEncoder(nn.Module, ABC):
         """Padded samples (B, N) and their counts (B,) to padded tokens (B, P, D) and their counts (B,)."""
 
 
-def build_encoder(name: str, conf: Conf) -> AudioEncoder:
+def build_encoder(name: str, conf: Conf, seed: int = 0) -> AudioEncoder:
     """In evaluation mode. Weights that it does not load are the same on every call."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(seed)
         encoder = ENCODERS.build(name, conf)
     if not isinstance(encoder, nn.Module) or not hasattr(encoder, "output_size"):
         raise AacError(f"the encoder {name!r} must be a torch.nn.Module with an output_size() method")
@@ -54,12 +54,20 @@ def build_encoder(name: str, conf: Conf) -> AudioEncoder:
     return encoder  # type: ignore[return-value]
 
 
+def has_random_weights(name: str, conf: Conf, encoder: nn.Module) -> bool:
+    """Whether another seed builds other parameters than `encoder`'s. Built-ins say so in their settings."""
+    if name.lower() in ENCODERS.built_in:
+        return conf.get("checkpoint", "") is None
+    pairs = zip(encoder.parameters(), build_encoder(name, conf, seed=1).parameters(), strict=True)
+    return not all(torch.equal(*pair) for pair in pairs)
+
+
 def portable_conf(encoder: Any, conf: Conf) -> Conf:
     """The arguments that build `encoder` again, as JSON stores them. `conf` are those that built it."""
     return json.loads(json.dumps(encoder.portable_conf() if hasattr(encoder, "portable_conf") else conf))
 
 
-def takes_augment(encoder: nn.Module) -> bool:
+def takes_augment(encoder: Any) -> bool:
     return "augment" in inspect.signature(encoder.forward).parameters
 
 

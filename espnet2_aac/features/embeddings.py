@@ -1,7 +1,8 @@
 """Stages 5 and 7: a cache in which each distinct caption is embedded once."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,42 +11,73 @@ from espnet2_aac.embedders import Embedder
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio import formats
 from espnet2_aac.fileio.atomic import atomic_open
-from espnet2_aac.fileio.fingerprint import digest
+from espnet2_aac.fileio.fingerprint import digest, file_digest
+from espnet2_aac.fileio.formats import Record
+from espnet2_aac.fileio.output import Output, Piece
 from espnet2_aac.progress import progress
 from espnet2_aac.text import normalize_caption
 
 _PART_SIZE = 2048
 
 
-class EmbeddingCache:
-    """Parts that are only ever added: `<digest>.npy` holds the vectors of the texts in `<digest>.json`."""
+class Embeddings(Output):
+    """Of some captions. Parts are only ever added: `<digest>.npy` has the vectors of the texts in `<digest>.json`."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._vectors: dict[str, np.ndarray] = {}
-        for index in sorted(folder.glob("*.json")):
-            self._read_part(index)
+    name = "embeddings"
 
-    def missing(self, captions: Iterable[str]) -> list[str]:
-        return sorted({normalize_caption(caption) for caption in captions} - self._vectors.keys())
+    def __init__(self, folder: Path, captions: Iterable[str], load_embedder: Callable[[str], Embedder]) -> None:
+        self._folder, self._load_embedder = folder, load_embedder
+        self._texts = set(map(normalize_caption, captions))
 
-    def add(self, captions: Iterable[str], embed: Embedder) -> None:
-        for texts in progress(list(itertools.batched(self.missing(captions), _PART_SIZE)), "embedding"):
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    def is_current(self) -> bool:
+        return not self._missing
+
+    def make(self, piece: Piece, device: str) -> None:
+        embed = self._load_embedder(device)
+        for texts in progress(list(itertools.batched(self._missing, _PART_SIZE)), "embedding"):
             vectors = np.asarray(embed(texts), dtype=np.float32)
             if vectors.ndim != 2 or len(vectors) != len(texts) or not np.isfinite(vectors).all():
                 raise AacError(f"the embedder must give one finite vector a caption, not {vectors.shape}")
-            index = self.folder / f"{digest(texts)}.json"
-            with atomic_open(index.with_suffix(".npy")) as stream:
+            path = self.folder / f"{digest(texts)}.npy"
+            with atomic_open(path) as stream:
                 np.save(stream, vectors)
-            formats.save("embeddings", index, {"texts": texts})
-            self._read_part(index)
+            formats.save("embeddings", path.with_suffix(".json"), {"texts": texts, "digest": file_digest(path)})
 
-    def __getitem__(self, caption: str) -> np.ndarray:
-        return self._vectors[normalize_caption(caption)]
+    def require(self) -> None:
+        if self._missing:
+            raise AacError(
+                f"{self.folder}: {len(self._missing)} captions are not embedded, such as {self._missing[0]!r}. "
+                "Run stage 5 (7 for mix-ups) first"
+            )
 
-    def _read_part(self, index: Path) -> None:
-        texts, path = formats.load("embeddings", index)["texts"], index.with_suffix(".npy")
-        try:
-            self._vectors.update(zip(texts, np.asarray(np.load(path, mmap_mode="r")), strict=True))
-        except (ValueError, EOFError, FileNotFoundError) as error:
-            raise AacError(f"{path}: damaged or missing; delete {index} and run stage 5 again") from error
+    def vectors(self) -> dict[str, np.ndarray]:
+        """By normalised caption. They stay on disk until they are used."""
+        self.require()
+        vectors: dict[str, np.ndarray] = {}
+        for path, index in self._parts.items():
+            try:
+                if index.get("digest") not in (None, file_digest(path)):
+                    raise ValueError("another digest")
+                vectors.update(zip(index["texts"], np.asarray(np.load(path, mmap_mode="r")), strict=True))
+            except (ValueError, EOFError) as error:
+                path.with_suffix(".json").unlink(missing_ok=True)
+                raise AacError(f"{path}: damaged. Run again from stage 5, which embeds its captions anew") from error
+        return vectors
+
+    @cached_property
+    def _parts(self) -> dict[Path, Record]:
+        """The whole ones. An index is named after its texts."""
+        indexes = {path: formats.load_if_whole("embeddings", path) for path in sorted(self.folder.glob("*.json"))}
+        return {
+            path.with_suffix(".npy"): index
+            for path, index in indexes.items()
+            if index and digest(index.get("texts")) == path.stem and path.with_suffix(".npy").exists()
+        }
+
+    @cached_property
+    def _missing(self) -> list[str]:
+        return sorted(self._texts.difference(*(index["texts"] for index in self._parts.values())))

@@ -1,6 +1,8 @@
 """Stages 4 and 7: the frozen encoder's output in Kaldi ark files."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,61 +10,99 @@ import numpy as np
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.features.audio import Audio, AudioDump
-from espnet2_aac.features.shards import ShardedStep
-from espnet2_aac.fileio.ark import Matrix, append_matrix
+from espnet2_aac.features.dump import Dump, discarding_if_damaged
+from espnet2_aac.fileio.ark import Matrix, append_matrix, read_matrix
 from espnet2_aac.fileio.atomic import atomic_open
-from espnet2_aac.fileio.audio import read_audio
-from espnet2_aac.fileio.datadir import read_mapping, write_table
+from espnet2_aac.fileio.datadir import format_table
 from espnet2_aac.fileio.formats import Record
+
+LOSSLESS_BITS = 32
+
+
+@dataclass(frozen=True)
+class Features:
+    location: str  # `path:offset`
+    checksum: int | None  # version 1 had none
+    shard_file: Path
+    stage: int
+
+    def read(self) -> Matrix:
+        with discarding_if_damaged(self.shard_file, self.stage):
+            return read_matrix(self.location, self.checksum)
 
 
 def encode_clips(encoder: Any, clips: Sequence[Audio], device: str) -> Iterator[Matrix]:
     from espnet2_aac.encoders.base import encode_waves
 
-    waves = (read_audio(clip.path, encoder.sample_rate) for clip in clips)
-    for clip, features in zip(clips, encode_waves(encoder, waves, device), strict=True):
+    for clip, features in zip(clips, encode_waves(encoder, map(Audio.read, clips), device), strict=True):
         if not np.isfinite(matrix := features.float().cpu().numpy()).all():
             raise AacError(f"{clip.path}: the encoder's output for clip {clip.id} is NaN or infinite")
         yield matrix
 
 
-class FeatureDump(ShardedStep[Audio]):
+def longest_first(audio: AudioDump[Any]) -> list[Audio]:
+    """So that a batch holds clips of like length."""
+    return sorted(audio.clips.values(), key=lambda clip: (-clip.samples, clip.id))
+
+
+class FeatureDump(Dump[Audio]):
     name = "features"
-    outputs = ("feats.scp", "utt2num_frames")
-    stage = "4 (7 for mix-ups)"
     payload_suffix = ".ark"
+    fields = frozenset({"id", "location", "frames"})
 
     def __init__(
-        self, audio: AudioDump[Any], folder: Path, bits: int, load_encoder: Callable[[], Any], device: str
+        self,
+        audio: AudioDump[Any],
+        root: Path,
+        bits: int,
+        load_encoder: Callable[[str], Any],
+        left_out: Collection[str],
     ) -> None:
-        """`folder` is named after the encoder, so the shards need not be."""
-        self.audio, self.folder, self.bits = audio, folder, bits
-        self.keeps_other_shards = audio.keeps_other_shards
-        self._load_encoder, self._device = load_encoder, device
+        """`root` is named after the encoder, so the records need not be."""
+        super().__init__(root / audio.folder.name, root / audio.pool.name)
+        self._audio, self._bits, self._load_encoder, self._left_out = audio, bits, load_encoder, left_out
+        self.stage = max(4, audio.stage)
+        # Beside a lossless dump may lie a compressed one, on which another experiment trains.
+        self.keeps_other_shards = audio.keeps_other_shards or bits == LOSSLESS_BITS
 
-    def locations(self) -> dict[str, str]:
-        """`path:offset` by id, of the finished dump."""
-        self.require()
-        return read_mapping(self.folder / "feats.scp")
+    @cached_property
+    def features(self) -> dict[str, Features]:
+        """Of the finished dump, by id."""
+        records, pool = self.require(), self.pool.absolute()
+        files = {name: self.shard_file(name) for name in self.shards}
+        return {
+            key: Features(f"{pool}/{record['location']}", record.get("checksum"), files[record["shard"]], self.stage)
+            for key, record in records.items()
+        }
 
-    def items(self) -> list[Audio]:
-        return sorted(self.audio.clips.values(), key=lambda clip: (-clip.samples, clip.id))
+    def list_items(self) -> list[Audio]:
+        return longest_first(self._audio)
+
+    def is_wanted(self, item: Audio) -> bool:
+        return item.id not in self._left_out
 
     def identify(self, items: Sequence[Audio]) -> object:
-        return self.bits, [(clip.id, clip.digest) for clip in items]
+        return self.identities(items)[0]
 
-    def compute(self, items: Sequence[Audio], payload: Path) -> list[Record]:
-        features = encode_clips(self._load_encoder(), items, self._device)
+    def identities(self, items: Sequence[Audio]) -> list[object]:
+        """A lossless dump serves training too."""
+        clips = [(clip.id, clip.digest) for clip in items]
+        return [(bits, clips) for bits in dict.fromkeys((self._bits, LOSSLESS_BITS))]
+
+    def as_in_version_1(self, item: Audio) -> Audio:
+        return item.as_in_version_1()
+
+    def compute(self, items: Sequence[Audio], payload: Path, device: str) -> list[Record]:
+        records = []
         with atomic_open(payload) as ark:
-            return [
-                {
-                    "id": clip.id,
-                    "location": f"shards/{payload.name}:{append_matrix(ark, clip.id, matrix, self.bits)}",
-                    "frames": len(matrix),
-                }
-                for clip, matrix in zip(items, features, strict=True)
-            ]
+            for clip, matrix in zip(items, encode_clips(self._load_encoder(device), items, device), strict=True):
+                offset, checksum = append_matrix(ark, clip.id, matrix, self._bits)
+                location = f"shards/{payload.name}:{offset}"
+                records.append({"id": clip.id, "location": location, "frames": len(matrix), "checksum": checksum})
+        return records
 
-    def merge(self, records: list[Record]) -> None:
-        write_table(self.folder / "utt2num_frames", ((r["id"], r["frames"]) for r in records))
-        write_table(self.folder / "feats.scp", ((r["id"], self.folder.absolute() / r["location"]) for r in records))
+    def tables(self) -> dict[str, str]:
+        return {
+            "utt2num_frames": format_table(((key, r["frames"]) for key, r in self.records.items()), self.folder),
+            "feats.scp": format_table(((key, own.location) for key, own in self.features.items()), self.folder),
+        }

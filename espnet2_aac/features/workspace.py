@@ -1,65 +1,140 @@
-"""Where a config's data and dumps lie in a work folder."""
+"""A work folder as one config sees it: its data, pretrained parts and dumps.
+
+It remembers what it has read. Build another to see what has been written since.
+"""
 
 import re
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from espnet2_aac.features.audio import AudioDump, FormattedAudio, MixedAudio
-from espnet2_aac.features.embeddings import EmbeddingCache
-from espnet2_aac.features.encoder_features import FeatureDump
-from espnet2_aac.features.pretrained import Pretrained
+from espnet2_aac.encoders import ENCODERS
+from espnet2_aac.features.audio import AudioDump, FormattedAudio
+from espnet2_aac.features.embeddings import Embeddings
+from espnet2_aac.features.encoder_features import LOSSLESS_BITS, FeatureDump
+from espnet2_aac.features.left_out import read_left_out
+from espnet2_aac.features.mixed_audio import MixedAudio
+from espnet2_aac.features.parts import EmbedderPart, EncoderPart, Part, TokenizerPart
+from espnet2_aac.fileio.datadir import Clip, read_captions, read_data_dir
 from espnet2_aac.fileio.fingerprint import digest
-from espnet2_aac.mixup.mixups import is_mixup_dir, read_source_set
+from espnet2_aac.mixup.directory import is_mixup_dir, read_source_set, shared_name
+from espnet2_aac.settings.model import Architecture
 from espnet2_aac.settings.training import TrainConfig
+from espnet2_aac.store.card import EncoderCard
 
-LOSSLESS_BITS = 32
 
-
+@dataclass(frozen=True)
 class Workspace:
-    def __init__(self, root: Path, config: TrainConfig, device: str = "cpu") -> None:
-        self.root, self.config, self.device = root, config, device
-        self.pretrained = Pretrained(root / "downloads" / "models", config)
-        self._load_encoder = cache(partial(self.pretrained.load_encoder, device))
-        self._audio: dict[tuple[str, int], AudioDump[Any]] = {}
+    root: Path
+    config: TrainConfig
+    training_sets: Sequence[str] = ()  # from whose captions a tokenizer is learned,
+    start: str = ""  # unless training starts from this model
+    bad_shares: Mapping[str, float] = field(default_factory=dict)  # of each set's clips that may be unusable
+    left_out_file: Path | None = None
+    _known: dict[tuple[object, ...], Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def data(self, name: str) -> Path:
         return self.root / "data" / name
 
+    def clips(self, name: str) -> list[Clip]:
+        return self._once(lambda: read_data_dir(self.data(name)), "clips", name)
+
+    def captions(self, name: str) -> dict[str, tuple[str, ...]]:
+        def read() -> dict[str, tuple[str, ...]]:
+            if is_mixup_dir(self.data(name)):
+                return {key: tuple(texts) for key, texts in read_captions(self.data(name)).items()}
+            return {clip.id: clip.captions for clip in self.clips(name) if clip.captions}
+
+        return self._once(read, "captions", name)
+
+    def all_captions(self, sets: Sequence[str]) -> list[str]:
+        return [caption for name in sets for texts in self.captions(name).values() for caption in texts]
+
+    @cached_property
+    def left_out(self) -> dict[str, dict[str, str]]:
+        """By set and id: why a clip is not trained on."""
+        return read_left_out(self.left_out_file)
+
+    @cached_property
+    def encoder(self) -> EncoderPart:
+        return EncoderPart(self._parts_dir, self.config.encoder, self.config.encoder_conf)
+
+    @cached_property
+    def embedder(self) -> EmbedderPart | None:
+        name = self.config.embedder
+        return None if name is None else EmbedderPart(self._parts_dir, name, self.config.embedder_conf)
+
+    @cached_property
+    def tokenizer(self) -> TokenizerPart:
+        name, conf = self.config.tokenizer, self.config.tokenizer_conf
+        return TokenizerPart(self._parts_dir, name, conf, lambda: self.all_captions(self.training_sets), self.start)
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for part in (self.encoder, self.embedder, self.tokenizer) if part is not None]
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        vocabulary = self.tokenizer.vocabulary
+        return self.config.architecture(
+            feature_size=self.encoder.card.output_size,
+            embedding_size=self.embedder.card.size if self.embedder else None,
+            vocab_size=vocabulary.size,
+            eos_id=vocabulary.eos_id,
+            pad_id=vocabulary.pad_id,
+        )
+
+    def recorded(self, name: str, sample_rate: int | None = None) -> FormattedAudio:
+        """By default at the rate of the config's encoder."""
+        rate, share = sample_rate or self.encoder.card.sample_rate, self.bad_shares.get(name, 0)
+        folder = self.audio_dir(name, rate)
+        return self._once(lambda: FormattedAudio(lambda: self.clips(name), folder, rate, share), "audio", name, rate)
+
+    def mixed(self, name: str) -> MixedAudio:
+        source = self.recorded(read_source_set(self.data(name)))
+        folder, pool = (self.audio_dir(own, source.sample_rate) for own in (name, shared_name(name)))
+        return self._once(lambda: MixedAudio(self.data(name), folder, pool, source), "mixed", name)
+
+    def audio(self, name: str) -> AudioDump[Any]:
+        return self.mixed(name) if is_mixup_dir(self.data(name)) else self.recorded(name)
+
     def audio_dir(self, name: str, sample_rate: int) -> Path:
         return self.root / "dump" / "raw" / str(sample_rate) / name
 
-    def audio(self, name: str, sample_rate: int | None = None) -> AudioDump[Any]:
-        """By default at the rate of the config's encoder."""
-        rate = sample_rate or self.pretrained.encoder.sample_rate
-        if (name, rate) not in self._audio:
-            data, folder = self.data(name), self.audio_dir(name, rate)
-            self._audio[name, rate] = (
-                MixedAudio(data, folder, self.audio(read_source_set(data), rate))
-                if is_mixup_dir(data)
-                else FormattedAudio(data, folder, rate)
-            )
-        return self._audio[name, rate]
+    def features(self, name: str, lossless: bool = False) -> FeatureDump:
+        """A set that is decoded is dumped losslessly, so that its captions are those of its audio files."""
+        bits, root = LOSSLESS_BITS if lossless else self.config.feats_bits, self.features_dir(self.encoder.card)
+        left_out = self.left_out.get(name, {})
+        return self._once(lambda: FeatureDump(self.audio(name), root, bits, self._load_encoder, left_out), name, bits)
+
+    def features_dir(self, card: EncoderCard) -> Path:
+        key = digest(encoder_id(card), self.config.feats_bits)
+        return self.root / "dump" / "feats" / f"{_folder_name(card.name)}-{key}"
+
+    def embeddings(self, sets: Sequence[str]) -> Embeddings | None:
+        if self.embedder is None:
+            return None
+        folder = self.root / "dump" / "embeddings" / f"{_folder_name(self.embedder.component)}-{self.embedder.key}"
+        return Embeddings(folder, self.all_captions(sets), self.embedder.load)
 
     @property
-    def features_dir(self) -> Path:
-        key = digest(self.pretrained.encoder_id, self.config.feats_bits)
-        return self.root / "dump" / "feats" / f"{_folder_name(self.config.encoder)}-{key}"
+    def _parts_dir(self) -> Path:
+        return self.root / "downloads" / "models"
 
-    def features(self, name: str, lossless: bool) -> FeatureDump:
-        """A set that is decoded is dumped losslessly, so that its captions are those of its audio files."""
-        bits = LOSSLESS_BITS if lossless else self.config.feats_bits
-        return FeatureDump(self.audio(name), self.features_dir / name, bits, self._load_encoder, self.device)
+    def _load_encoder(self, device: str) -> Any:
+        return self._once(lambda: self.encoder.load(device), "encoder", device)
 
-    def existing_features(self, name: str) -> FeatureDump:
-        """The set's dump, in whichever of its two forms it was made."""
-        lossless = self.features(name, lossless=True)
-        return lossless if all(map(lossless.is_done, lossless.shards)) else self.features(name, lossless=False)
+    def _once[T](self, make: Callable[[], T], *key: object) -> T:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
 
-    @cached_property
-    def embeddings(self) -> EmbeddingCache:
-        name = f"{_folder_name(str(self.config.embedder))}-{self.pretrained.embedder_id}"
-        return EmbeddingCache(self.root / "dump" / "embeddings" / name)
+
+def encoder_id(card: EncoderCard) -> str:
+    """Equal ids give equal features."""
+    return digest(card.digest, ENCODERS.source_digest(card.name))
 
 
 def _folder_name(component: str) -> str:

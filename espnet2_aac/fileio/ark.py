@@ -1,6 +1,8 @@
 """Kaldi ark matrices. The only module that uses kaldiio, whose licence allows evaluation only."""
 
+import io
 import struct
+import zlib
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,16 +17,17 @@ _COMPRESSION_METHOD = {32: None, 16: 3, 8: 5}  # Kaldi's kTwoByteAuto and kOneBy
 _MAX_VALUES = 1 << 28
 
 
-def append_matrix(stream: BinaryIO, key: str, matrix: Matrix, bits: int) -> int:
-    """Write one entry and return the offset that an scp line gives for it."""
+def append_matrix(stream: BinaryIO, key: str, matrix: Matrix, bits: int) -> tuple[int, int]:
+    """Write one entry. Returns the offset that an scp line gives for it, and the checksum of its matrix's bytes."""
     import kaldiio
 
-    offset = stream.tell() + len(key.encode()) + 1
-    kaldiio.save_ark(stream, {key: matrix}, compression_method=_COMPRESSION_METHOD[bits])
-    return offset
+    kaldiio.save_ark(entry := io.BytesIO(), {key: matrix}, compression_method=_COMPRESSION_METHOD[bits])
+    start, offset = len(key.encode()) + 1, stream.tell()
+    stream.write(entry.getbuffer())
+    return offset + start, zlib.crc32(entry.getbuffer()[start:])
 
 
-def read_matrix(location: str) -> Matrix:
+def read_matrix(location: str, checksum: int | None = None) -> Matrix:
     """The matrix at `path:offset`.
 
     `kaldiio.load_mat` would run a location that ends in `|` and unpickle an entry that asks for it.
@@ -41,9 +44,14 @@ def read_matrix(location: str) -> Matrix:
             if not 0 < _declared_values(stream.read(22)) <= _MAX_VALUES:
                 raise ValueError("no matrix of a possible size")
             stream.seek(int(offset))
-            return np.require(read_matrix_or_vector(stream), np.float32, "W")
+            with np.errstate(all="ignore"):  # a damaged header may overflow
+                matrix = np.require(read_matrix_or_vector(stream), np.float32, "W")
+            size = stream.tell() - stream.seek(int(offset))
+            if checksum is not None and checksum != zlib.crc32(stream.read(size)):
+                raise ValueError("another checksum")
+            return matrix
         except (ValueError, AssertionError, struct.error) as error:
-            raise AacError(f"{location}: damaged or cut off; delete {path} and run stage 4 again") from error
+            raise AacError(f"{location}: damaged or cut off") from error
 
 
 def _declared_values(header: bytes) -> int:

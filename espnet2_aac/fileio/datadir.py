@@ -37,12 +37,16 @@ def clip_id(name: str, scope: str = "") -> str:
 
 
 def write_table(path: Path, entries: Iterable[tuple[str, object]]) -> None:
+    write_text(path, format_table(entries, path))
+
+
+def format_table(entries: Iterable[tuple[str, object]], path: Path) -> str:
     """`<id> <value>` lines, sorted by the ids' bytes as Kaldi wants."""
     lines = [f"{key} {value}\n" for key, value in sorted(entries, key=lambda entry: entry[0].encode())]
     for line in lines:
         if line.count("\n") > 1 or "\r" in line:
             raise AacError(f"{path}: a line break cannot be part of a name or path: {line[:-1]!r}")
-    write_text(path, "".join(lines))
+    return "".join(lines)
 
 
 def read_entries(path: Path, encoding: str | None = None) -> Iterator[tuple[str, str, str]]:

@@ -3,19 +3,23 @@
 import hashlib
 import json
 import os
+import zipfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from espnet2_aac.errors import AacError
 from espnet2_aac.fileio import formats
+from espnet2_aac.fileio.formats import Record
+from espnet2_aac.fileio.lock import locked
 
 _FILE = "fingerprint.json"
+_ENCODER = json.JSONEncoder(sort_keys=True, default=lambda v: str(v) if isinstance(v, Path) else asdict(v))
 
 
 def digest(*values: Any) -> str:
     """A short hash of JSON values and dataclasses."""
-    text = json.dumps(values, sort_keys=True, default=lambda v: str(v) if isinstance(v, Path) else asdict(v))
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return hashlib.sha256(_ENCODER.encode(values).encode()).hexdigest()[:16]
 
 
 def file_digest(path: Path) -> str:
@@ -50,20 +54,70 @@ class Fingerprint:
     step: str
     value: str
     outputs: tuple[str, ...] = ()  # a step whose output was deleted is not current
+    optional: tuple[str, ...] = ()  # outputs that need not be written
+    former: tuple[str, ...] = ()  # what an entry of version 1 has in place of `value`
+
+    def recorded(self) -> str | None:
+        return _read(self.folder)["steps"].get(self.step)
+
+    def matches(self) -> bool:
+        """Whether these settings and inputs made the outputs, and all are there."""
+        record = _read(self.folder)
+        files = record["files"].get(self.step)
+        accepted = (self.value, *self.former) if files is None else (self.value,)
+        there = all((self.folder / name).exists() for name in (*self.outputs, *(files or ())))
+        return record["steps"].get(self.step) in accepted and there
+
+    def changed_files(self) -> list[Path]:
+        """Version 1 has no digests, so of its files only a zip can tell."""
+        files = _read(self.folder)["files"].get(self.step)
+        if files is None:
+            zips = [self.folder / name for name in self.outputs if name.endswith(".zip")]
+            return [path for path in zips if path.exists() and not is_whole_zip(path)]
+        paths = {self.folder / name: written for name, written in files.items()}
+        return [path for path, written in paths.items() if path.exists() and file_digest(path) != written]
 
     def is_current(self) -> bool:
-        written = self._read().get(self.step) == self.value
-        return written and all((self.folder / name).exists() for name in self.outputs)
+        return self.matches() and not self.changed_files()
 
     def clear(self) -> None:
         """Call before overwriting outputs, so that a crash cannot leave them under the old value."""
-        steps = self._read()
-        if steps.pop(self.step, None):
-            formats.save("fingerprint", self.folder / _FILE, {"steps": steps})
+        if self.recorded() is not None:
+            self._update({}, {})
 
     def write(self) -> None:
-        formats.save("fingerprint", self.folder / _FILE, {"steps": self._read() | {self.step: self.value}})
+        names = [*self.outputs, *(name for name in self.optional if (self.folder / name).exists())]
+        files = {name: file_digest(self.folder / name) for name in names if (self.folder / name).is_file()}
+        self._update({self.step: self.value}, {self.step: files})
 
-    def _read(self) -> dict[str, str]:
-        path = self.folder / _FILE
-        return formats.load("fingerprint", path)["steps"] if path.exists() else {}
+    def _update(self, steps: Record, files: Record) -> None:
+        with locked([self.folder / ".fingerprint.lock"], quiet=True):  # other runs write other steps' entries
+            record = _read(self.folder)
+            for entries, own in (record["steps"], steps), (record["files"], files):
+                entries.pop(self.step, None)
+                entries.update(own)
+            formats.save("fingerprint", self.folder / _FILE, record)
+
+
+def read_unchanged(path: Path, way_out: str) -> bytes:
+    """A file's bytes, checked against the digest that its folder's fingerprint has of it, if any."""
+    data = path.read_bytes()
+    for files in _read(path.parent)["files"].values():
+        if path.name in files and files[path.name] != hashlib.sha256(data).hexdigest()[:16]:
+            raise AacError(f"{path}: damaged: it has changed since it was written. {way_out}")
+    return data
+
+
+def is_whole_zip(path: Path) -> bool:
+    """By its members' checksums. PyTorch's checkpoints are zips too, and it does not look at theirs."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # a damaged file can raise nearly anything
+        return False
+
+
+def _read(folder: Path) -> Record:
+    """A damaged fingerprint vouches for nothing."""
+    record = formats.load_if_whole("fingerprint", folder / _FILE) or {}
+    return {key: record[key] if isinstance(record.get(key), dict) else {} for key in ("steps", "files")}

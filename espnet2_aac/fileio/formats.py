@@ -1,6 +1,8 @@
 """The version of everything that we store, and JSON files that carry one. See `docs/formats.md`."""
 
 import json
+import math
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,20 +13,25 @@ from espnet2_aac.fileio.atomic import write_json, write_text
 type Record = dict[str, Any]
 
 VERSIONS = {
-    "model": 1,
+    "model": 2,
     "checkpoint": 1,
-    "training": 1,
-    "fingerprint": 1,
-    "shard": 1,  # of an audio dump, a feature dump or a decoding
-    "component": 1,
-    "embeddings": 1,
+    "training": 2,
+    "fingerprint": 2,
+    "shard": 2,  # of an audio dump, a feature dump or a decoding
+    "component": 2,
+    "embeddings": 2,
     "mixups": 1,
     "nbest": 1,
     "ranked": 2,
     "candidate_scores": 1,
     "scores": 1,
-    "experiment": 1,
+    "experiment": 2,
+    "work": 1,
 }
+# From this version on, a record ends in its own checksum. The other kinds are covered by a fingerprint or a zip.
+_SEALED_SINCE = {"candidate_scores": 1} | dict.fromkeys(
+    ("training", "fingerprint", "shard", "component", "embeddings", "experiment"), 2
+)
 
 
 class Damaged(AacError):
@@ -32,19 +39,30 @@ class Damaged(AacError):
 
 
 def versioned(kind: str, record: Record) -> Record:
-    return {"version": VERSIONS[kind], **record}
+    record = {"version": VERSIONS[kind], **record}
+    return record | {"crc32": _checksum(record)} if kind in _SEALED_SINCE else record
+
+
+def _checksum(record: Record) -> int:
+    return zlib.crc32(json.dumps(record).encode())
 
 
 def check_version(kind: str, record: object, where: object) -> Record:
     """`record` without its version, if this release can read it."""
     if not isinstance(record, dict) or not isinstance(record.get("version"), int):
         raise Damaged(f"{where}: not one of our {kind} files: it has no format version")
+    record = dict(record)
+    if ("crc32" in record or _SEALED_SINCE.get(kind, math.inf) <= record["version"] <= VERSIONS[kind]) and (
+        record.pop("crc32", None) != _checksum(record)
+    ):
+        raise Damaged(f"{where}: damaged: it has changed since it was written")
     if record["version"] > VERSIONS[kind]:
         raise AacError(
             f"{where}: {kind} format {record['version']} is newer than this release reads "
             f"({VERSIONS[kind]}); upgrade espnet2_aac"
         )
-    return {key: value for key, value in record.items() if key != "version"}
+    del record["version"]
+    return record
 
 
 def parse_json(data: bytes | str, where: object) -> Any:

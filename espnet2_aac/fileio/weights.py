@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from espnet2_aac.errors import AacError, listing
+from espnet2_aac.fileio.fingerprint import is_whole_zip
 
 type State = dict[str, Tensor]
 
@@ -28,6 +29,15 @@ def load_torch_file(path: Path) -> dict[str, Any]:
     return content
 
 
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    """One that our training wrote, checked against its checksums."""
+    if path.is_file() and not is_whole_zip(path):
+        raise AacError(
+            f"{path}: damaged or cut off. Restore it from a backup, or delete {path.parent} to train that phase again"
+        )
+    return load_torch_file(path)
+
+
 def state_to_bytes(state: Mapping[str, Tensor]) -> bytes:
     return safetensors.torch.save({key: value.detach().cpu().contiguous().clone() for key, value in state.items()})
 
@@ -45,7 +55,11 @@ def with_prefix(state: Mapping[str, Tensor], prefix: str) -> State:
 
 
 def load_strictly(module: nn.Module, state: Mapping[str, Tensor], where: object) -> None:
-    own = module.state_dict()
+    require_fit(module.state_dict(), state, where)
+    module.load_state_dict(state)
+
+
+def require_fit(own: Mapping[str, Tensor], state: Mapping[str, Tensor], where: object) -> None:
     misfits = [
         f"{key} is {tuple(getattr(state[key], 'shape', ()))}, not {tuple(own[key].shape)}"
         for key in own
@@ -58,4 +72,3 @@ def load_strictly(module: nn.Module, state: Mapping[str, Tensor], where: object)
     }
     if found := [f"{kind}: {listing(keys, 3)}" for kind, keys in problems.items() if keys]:
         raise AacError(f"{where}: the weights do not fit the model. Tensors " + "; ".join(found))
-    module.load_state_dict(state)

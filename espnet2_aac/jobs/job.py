@@ -45,14 +45,29 @@ def parse_jobs(words: Sequence[str]) -> tuple[list[Job], str]:
     return [Job(n, Path(substitute(log, n)), tuple(substitute(word, n) for word in command)) for n in numbers], log
 
 
+def job_device(number: int, gpus: int) -> str:
+    """The jobs of an array take turns over the first `gpus` that they see. Under a scheduler each sees just its own."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise AacError("PyTorch finds no GPU here. To use the CPU, give --ngpu 0 --gpu_inference false")
+    return f"cuda:{(number - 1) % min(gpus, torch.cuda.device_count())}"
+
+
+def last_attempt(log: Path) -> list[str]:
+    """The lines after its last command. Kaldi's scripts also end a log with lines like that."""
+    lines = log.read_text("utf-8", "replace").splitlines() if log.exists() else []
+    starts = [i for i, line in enumerate(lines) if re.match(r"# (?!Accounting|Ended|Finished)", line)]
+    return lines[max(starts, default=-1) + 1 :]
+
+
 def report_failures(failures: Mapping[Job, str], total: int) -> None:
     """Raise with the end of the first failed job's log. `failures` say how each job ended."""
     for job, ending in failures.items():
-        lines = job.log.read_text("utf-8", "replace").splitlines()
-        attempt = lines[max((i for i, line in enumerate(lines) if line.startswith("# ")), default=-1) + 1 :]
+        attempt = last_attempt(job.log)
         # Our own message says it all. Otherwise the last lines have to.
         own = [index for index, line in enumerate(attempt) if line.startswith("Error: ")]
-        shown = attempt[own[0] :][:_SHOWN_LINES] if own else attempt[-_SHOWN_LINES:]
+        shown = attempt[own[0] :][: 2 * _SHOWN_LINES] if own else attempt[-_SHOWN_LINES:]
         if not own and shutil.disk_usage(job.log.parent).free < _FULL_DISK_BYTES:
             ending += ", and the disk is full. Free some space and run the same command again"
         count = f" ({len(failures)} of {total} jobs failed)" if total > 1 else ""

@@ -25,7 +25,7 @@ def run_local(jobs: Sequence[Job]) -> dict[Job, str]:
                     stdout=log,
                     stderr=log,
                     env=os.environ | terminal | {LINE_VARIABLE: str(line)},
-                    close_fds=False,  # a job that outlives its run keeps the work folder's lock
+                    close_fds=False,  # a job that outlives its run keeps its outputs' locks
                 )
         return {job: _ending(status) for job, process in processes.items() if (status := process.wait())}
     finally:

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import re
 import shlex
 import subprocess
 import time
@@ -38,10 +39,7 @@ def read_options(path: Path, gpus: int) -> list[str]:
 
 def run_slurm(jobs: Sequence[Job], log_pattern: str, options: Sequence[str], threads: int) -> dict[Job, str]:
     """Submit and wait. Returns how each failed job ended."""
-    # A killed run's jobs live on, and would write the same files. The name finds them, under any tag.
-    scope = os.environ.get("AAC_WORKDIR") or Path(log_pattern).resolve()
-    name = f"{Path(log_pattern).name.partition('.')[0]}-{digest(scope)[:8]}"
-    _cancel(name)
+    _cancel(name := job_name(Path(log_pattern)))  # a killed run's jobs live on, and would write the same files
     for job in jobs:
         job.start_log()
         _status_file(job).unlink(missing_ok=True)
@@ -57,6 +55,13 @@ def run_slurm(jobs: Sequence[Job], log_pattern: str, options: Sequence[str], thr
     if not all(_status_file(job).exists() for job in jobs):
         time.sleep(_FILE_SYSTEM_LAG_SECONDS)
     return {job: ending for job in jobs if (ending := _ending(job))}
+
+
+def job_name(log: Path) -> str:
+    """`<step>-<tag>-<hash of the log's path>`, so that runs with other logs never cancel each other's jobs."""
+    experiments = Path(os.environ.get("AAC_WORKDIR", "."), "exp").absolute()
+    tag = log.absolute().relative_to(experiments).parts[:1] if log.absolute().is_relative_to(experiments) else ()
+    return re.sub(r"[^\w.-]", "_", "-".join([log.name.partition(".")[0], *tag, digest(log.resolve())[:8]]))
 
 
 def _script(jobs: Sequence[Job]) -> str:

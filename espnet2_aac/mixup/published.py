@@ -14,7 +14,7 @@ from espnet2_aac.fileio.hub import fetch, hub_asset
 from espnet2_aac.fileio.hub_layouts import Selection
 from espnet2_aac.fileio.names import NameIndex
 from espnet2_aac.fileio.tables import read_text
-from espnet2_aac.mixup.mixups import Mixup
+from espnet2_aac.mixup.directory import Mixup
 from espnet2_aac.text import normalize_caption
 
 _DATA_SET = "slseanwu/clotho-chatgpt-mixup-50K"

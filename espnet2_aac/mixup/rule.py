@@ -2,7 +2,7 @@
 
 import itertools
 
-from espnet2_aac.mixup.mixups import Mixup
+from espnet2_aac.mixup.directory import Mixup
 from espnet2_aac.mixup.pairs import Pairs
 from espnet2_aac.text import normalize_caption
 

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
-from espnet2_aac.errors import AacError
+from espnet2_aac.errors import AacError, NotMadeYet
 from espnet2_aac.fileio.fingerprint import Fingerprint, digest, signature
+from espnet2_aac.fileio.output import Stamped
 from espnet2_aac.progress import progress
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.reranking import Reranking
+from espnet2_aac.recipe.reranking import Reranker
 from espnet2_aac.recipe.scoring import evaluate_set
-from espnet2_aac.recipe.step import Fingerprinted
 from espnet2_aac.recipe.variants import variant_of
 from espnet2_aac.scoring import catalog
 from espnet2_aac.settings.inference import PAPER_WEIGHTS
@@ -33,25 +34,30 @@ _ROWS: dict[str, tuple[str, dict[str, float] | None]] = {
 
 
 @dataclass(frozen=True)
-class Ablation(Fingerprinted):
+class Ablation(Stamped):
     """Scored on the first test set."""
 
+    name, stage = "ablation", 12
     experiment: Experiment
-    device: str = "cpu"
 
-    def fingerprints(self) -> dict[str, Fingerprint]:
+    @property
+    def folder(self) -> Path:
+        return self.experiment.folder
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
         config = self.experiment.inference
         inputs = [
             run
             if isinstance(run, str)
-            else (run.nbest_digest(self._set), run.clips(self._set), method == "sample" and run.tuning_inputs())
+            else (run.decoding(self._set).digest, run.clips(self._set), method == "sample" and run.tuning_inputs())
             for (_, method), run in self._runs.items()
         ]
         rerankers = signature(config.embedder), config.fluency and signature(config.fluency_detector)
         value = digest(inputs, rerankers, self.experiment.metrics, catalog.obstacles())
-        return {"": Fingerprint(self.experiment.folder, "ablation", value, (TABLE_FILE, PLOT_FILE))}
+        return Fingerprint(self.folder, self.name, value, (TABLE_FILE, PLOT_FILE))
 
-    def make(self, part: str) -> None:
+    def write(self, device: str) -> None:
         from espnet2_aac.scoring.ablation_table import Row, write_ablation
 
         rows, notes = [], self._notes()
@@ -61,8 +67,8 @@ class Ablation(Fingerprinted):
                 rows.append(Row(name, None, None))
                 notes.append(f"Not run: {name}: {run}.")
                 continue
-            weights = run.tune(start).weights if start else None
-            captions = [nbest[0].text for nbest in run.pipeline.rank(run.scored(self._set), weights or _HYBRID)]
+            weights = run.tune(start, device).weights if start else None
+            captions = [nbest[0].text for nbest in run.ranked(self._set, weights or _HYBRID, device)]
             rows.append(Row(name, evaluate_set(self.experiment, self._set, run.clips(self._set), captions), weights))
         folder = self.experiment.folder
         write_ablation(folder / TABLE_FILE, folder / PLOT_FILE, f"{self.experiment.tag} on {self._set}", rows, notes)
@@ -72,17 +78,17 @@ class Ablation(Fingerprinted):
         return self.experiment.test_sets[0]
 
     @cached_property
-    def _runs(self) -> dict[tuple[str, str], Reranking | str]:
+    def _runs(self) -> dict[tuple[str, str], Reranker | str]:
         """By model and method: its n-best lists, or why there are none."""
-        runs: dict[tuple[str, str], Reranking | str] = {}
+        runs: dict[tuple[str, str], Reranker | str] = {}
         for key in dict.fromkeys((model, "sample" if start else "beam") for model, start in _ROWS.values()):
             try:
-                runs[key] = run = Reranking(variant_of(self.experiment, *key), [self._set], self.device)
-                run.nbest_digest(self._set)
+                runs[key] = run = Reranker(variant_of(self.experiment, *key))
+                run.decoding(self._set).require()
             except AacError as error:
                 if key[0] == "full":
                     raise
-                runs[key] = str(error).partition(". Run stage")[0]
+                runs[key] = error.cause if isinstance(error, NotMadeYet) else str(error)
         return runs
 
     def _notes(self) -> list[str]:

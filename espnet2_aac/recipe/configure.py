@@ -1,12 +1,15 @@
 """From the options of `aac.sh` and its YAML files to an `Experiment`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from espnet2_aac.config import Conf, flatten, merge, parse_overrides, read_config
 from espnet2_aac.decode import SCORERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.recipe.training_record import config_record, read_record
+from espnet2_aac.recipe.variants import variant_of
 from espnet2_aac.scoring.catalog import resolve_names
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.settings.mixups import LlmSettings
@@ -17,12 +20,13 @@ _DESCRIBE_THE_MODEL = ("encoder", "postencoder", "model_conf", "decoder", "token
 _AS_GIVEN = (
     "workdir", "train_set", "valid_set", "mixup_source", "mixup_file", "pretrained_model", "inference_aac_model",
     "other_encoder_args", "submission_set", "submission_label", "submission_template", "submission_report",
+    "pretrain_tag",
 )  # fmt: skip
 
 
 def configure(options: Mapping[str, str]) -> Experiment:
     """`options` are the shell's variables, all as text."""
-    pretrain_conf, pretrain_where = _layered(options, "aac", read_train_conf)
+    pretrain_conf, pretrain_where = _layered(options, "aac", partial(read_train_conf, former=_keeps_former(options)))
     if options["feats_type"]:
         pretrain_conf["feats_type"] = options["feats_type"]
     if options["beats"] != "downloads" and str(pretrain_conf["encoder"]).lower() == "beats":
@@ -32,7 +36,8 @@ def configure(options: Mapping[str, str]) -> Experiment:
     changes, finetune_where = _layered(options, "finetune")
     if keys := [key for key in changes if str(key).startswith(_DESCRIBE_THE_MODEL)]:
         raise AacError(f"{finetune_where}: {keys[0]!r} describes the model, so it belongs in {options['aac_config']}")
-    finetune = TrainConfig.from_conf(merge(pretrain_conf | {"epoch_clips": None}, changes), finetune_where)
+    not_inherited: Conf = {"epoch_clips": None} | ({} if options["pretrained_model"] else {"init_param": []})
+    finetune = TrainConfig.from_conf(merge(pretrain_conf | not_inherited, changes), finetune_where)
 
     if finetune.freeze_encoder and not pretrain.freeze_encoder:
         raise AacError(f"{finetune_where}: an encoder that pre-training changed cannot be frozen again")
@@ -48,9 +53,7 @@ def configure(options: Mapping[str, str]) -> Experiment:
     elif options["mixup_args"]:
         raise AacError("--mixup_args sets up an LLM, so it needs --mixup_source llm")
 
-    default_tag = Path(options["aac_config"]).stem.removeprefix("train_")
-    if pretrain.feats_type == "raw":
-        default_tag += "_raw"
+    default_tag = _default_tag(options) + "_raw" * (pretrain.feats_type == "raw")
     names = (Path(options[name]).stem for name in ("inference_config", "inference_aac_model"))
     default_inference_tag = "_".join(filter(None, names))
     settings = {name: options[name] for name in _AS_GIVEN} | {
@@ -58,7 +61,8 @@ def configure(options: Mapping[str, str]) -> Experiment:
         "test_sets": options["test_sets"].split(),
         "pretrain_sets": options["pretrain_sets"].split(),
         "mixup_count": int(options["mixup_count"]),
-        "mixup_fluency": options["mixup_fluency"] == "true",
+        "max_bad_share": float(options["max_bad_share"]),
+        **{name: options[name] == "true" for name in ("mixup_fluency", "score_valid", "compare_with_paper")},
         "llm": llm,
         "pretrain": pretrain,
         "finetune": finetune,
@@ -70,7 +74,33 @@ def configure(options: Mapping[str, str]) -> Experiment:
     experiment = build(Experiment, settings, "the options")
     for name in experiment.inference.rerank_conf:
         SCORERS.target(name)
-    return experiment
+    return variant_of(experiment, *options["variant"].split(":", 1)) if ":" in options["variant"] else experiment
+
+
+def _default_tag(options: Mapping[str, str]) -> str:
+    return Path(options["aac_config"]).stem.removeprefix("train_")
+
+
+def _keeps_former(options: Mapping[str, str]) -> bool:
+    """Whether the config has replaced another one, which this experiment was trained with. One that has not been
+    trained yet does as its work folder's default experiment did."""
+    confs = [read_train_conf(Path(options["aac_config"]), former) for former in (False, True)]
+    if confs[0] == confs[1]:
+        return False
+    own = [options["tag"]] if options["tag"] else [_default_tag(options) + "_raw" * (options["feats_type"] == "raw")]
+    folders = (
+        Path(options["workdir"], "exp", tag, phase)
+        for tag in (*own, options["pretrain_tag"], "train")
+        for phase in ("pretrain", "finetune")
+    )
+    recorded = next(filter(None, map(read_record, folders)), None)
+    if recorded is None:
+        return False
+    now, before = (config_record(TrainConfig.from_conf(conf, options["aac_config"]), []) for conf in confs)
+    keys = now.keys() | before.keys()
+    return sum(recorded.config.get(key) == before.get(key) for key in keys) > sum(
+        recorded.config.get(key) == now.get(key) for key in keys
+    )
 
 
 def _layered(options: Mapping[str, str], kind: str, read: Callable[[Path], Conf] = read_config) -> tuple[Conf, str]:

@@ -1,23 +1,25 @@
 """Stage 10: n-best lists, by nucleus sampling or beam search."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from espnet2_aac.decode.hypothesis import NBest
 from espnet2_aac.decode.scorers import NO_EMBEDDING_HEAD
 from espnet2_aac.errors import AacError
 from espnet2_aac.features.audio import Audio
-from espnet2_aac.features.encoder_features import encode_clips
-from espnet2_aac.features.shards import ShardedStep
+from espnet2_aac.features.dump import Dump
+from espnet2_aac.features.encoder_features import encode_clips, longest_first
 from espnet2_aac.fileio import formats
-from espnet2_aac.fileio.ark import Matrix, read_matrix
+from espnet2_aac.fileio.ark import Matrix
+from espnet2_aac.fileio.fingerprint import digest
 from espnet2_aac.fileio.formats import Record
+from espnet2_aac.fileio.output import Output
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.model_source import ModelSource
-from espnet2_aac.recipe.step import Sharded, Step
-from espnet2_aac.store.nbest import nbest_record
+from espnet2_aac.store.nbest import nbest_record, parse_nbest
 
 if TYPE_CHECKING:
     from espnet2_aac.store.trained import TrainedModel
@@ -25,78 +27,81 @@ if TYPE_CHECKING:
 NBEST_FILE = "nbest.jsonl"
 
 
-def format_for_decoding(experiment: Experiment, sets: Sequence[str]) -> Step:
+def formatted_for_decoding(experiment: Experiment, *sets: str) -> list[Output]:
     """Stage 3 at the model's own rate. Nothing is left to do if that is the config's."""
     rate = ModelSource(experiment).card.encoder.sample_rate
-    return Sharded([experiment.workspace.audio(name, rate) for name in sets])
+    return [experiment.workspace.recorded(name, rate) for name in sets or experiment.decoded_sets]
 
 
-def decode(experiment: Experiment, sets: Sequence[str], device: str) -> Step:
+def decodings(experiment: Experiment, *sets: str) -> list[Output]:
     source = ModelSource(experiment)
     if experiment.inference.uses_embedder and source.card.embedder is None:
         raise AacError(NO_EMBEDDING_HEAD)
-
-    @cache
-    def load() -> "TrainedModel":
-        (trained := source.load()).to(device)
-        return trained
-
-    return Sharded([Decoding(source, name, load, device) for name in sets])
+    return [Decoding(source, name) for name in sets or experiment.decoded_sets]
 
 
-class Decoding(ShardedStep[Audio]):
-    name = "nbest"
-    outputs = (NBEST_FILE,)
-    stage = "10"
+class Decoding(Dump[Audio]):
+    name, stage = "nbest", 10
+    fields = frozenset({"id", "candidates", "audio_embedding"})
 
-    def __init__(
-        self, source: ModelSource, set_name: str, load: Callable[[], "TrainedModel"] | None = None, device: str = "cpu"
-    ) -> None:
-        self._source, self._set, self._load, self._device = source, set_name, load or source.load, device
+    def __init__(self, source: ModelSource, set_name: str) -> None:
+        super().__init__(source.experiment.decode_dir(set_name))
+        self._source, self._set = source, set_name
         self._config, self._workspace = source.experiment.inference, source.experiment.workspace
-        self.folder = source.experiment.decode_dir(set_name)
+        self.audio = self._workspace.recorded(set_name, source.card.encoder.sample_rate)
 
-    def items(self) -> list[Audio]:
-        clips = self._workspace.audio(self._set, self._source.card.encoder.sample_rate).clips
-        return sorted(clips.values(), key=lambda clip: (-clip.samples, clip.id))
+    def lists(self) -> dict[str, NBest]:
+        try:
+            return {key: parse_nbest(record) for key, record in self.require().items()}
+        except (KeyError, TypeError) as error:  # version 1 has no checksums
+            raise AacError(f"{self.folder / 'shards'}: damaged; delete it and run stage 10 again") from error
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the finished lists."""
+        self.require()
+        return digest([digest(self.identify(group)) for group in self.grouped(self.items.values())])
+
+    def list_items(self) -> list[Audio]:
+        return longest_first(self.audio)
 
     def identify(self, items: Sequence[Audio]) -> object:
         config = self._config
         settings = config.method, config.search_conf, config.seed, config.batch_size
         return self._source.digest, settings, [(clip.id, clip.digest) for clip in items]
 
-    def compute(self, items: Sequence[Audio], payload: Path) -> list[Record]:
+    def as_in_version_1(self, item: Audio) -> Audio:
+        return item.as_in_version_1()
+
+    def compute(self, items: Sequence[Audio], payload: Path, device: str) -> list[Record]:
         import torch
 
-        from espnet2_aac.decode.search import search
-
-        trained, records = self._load(), []
-        for batch in itertools.batched(zip(items, self._features(items), strict=True), self._config.batch_size):
-            for clip, matrix in batch:
-                try:
-                    trained.model.check_length(len(matrix))
-                except AacError as error:
-                    raise AacError(f"clip {clip.id} ({clip.path}): {error}") from error
-            features = [torch.from_numpy(matrix).to(self._device) for _, matrix in batch]
-            lists = search(
-                [trained.model], trained.tokenizer.decode, [features], [c.digest for c, _ in batch], self._config
-            )
-            records += [nbest_record(clip.id, nbest) for (clip, _), nbest in zip(batch, lists, strict=True)]
+        pipeline, records = self._source.pipeline(device), []
+        streams = [self._features(member, items, device) for member in pipeline.members]
+        for batch in itertools.batched(items, self._config.batch_size):
+            features = [list(map(torch.from_numpy, itertools.islice(stream, len(batch)))) for stream in streams]
+            lists = pipeline.search(features, [clip.digest for clip in batch])
+            records += [nbest_record(clip.id, nbest) for clip, nbest in zip(batch, lists, strict=True)]
         return records
 
-    def merge(self, records: list[Record]) -> None:
-        formats.save_lines("nbest", self.folder / NBEST_FILE, sorted(records, key=lambda record: record["id"]))
+    def tables(self) -> dict[str, str]:
+        records = (
+            {key: record[key] for key in ("id", "candidates", "audio_embedding")}
+            for _, record in sorted(self.records.items())
+        )
+        return {NBEST_FILE: "".join(formats.to_line("nbest", record) for record in records)}
 
-    def _features(self, items: Sequence[Audio]) -> Iterator[Matrix]:
+    def _features(self, member: "TrainedModel", items: Sequence[Audio], device: str) -> Iterator[Matrix]:
         """From the lossless dump of this very encoder if there is one. Running the encoder gives the same."""
-        if self._dumped is None:
-            return encode_clips(self._load().encoder, items, self._device)
-        return (read_matrix(self._dumped[clip.id]) for clip in items)
-
-    @cached_property
-    def _dumped(self) -> dict[str, str] | None:
-        pretrained = self._workspace.pretrained
-        if not pretrained.has_encoder or pretrained.encoder.digest != self._load().card.encoder.digest:
-            return None
-        dump = self._workspace.features(self._set, lossless=True)
-        return dump.locations() if dump.fingerprint.is_current() and not dump.collect() else None
+        encoder = self._workspace.encoder
+        is_dumped = encoder.is_current() and encoder.card.digest == member.card.encoder.digest
+        if is_dumped and not (dump := self._workspace.features(self._set, lossless=True)).missing:
+            matrices: Iterator[Matrix] = (dump.features[clip.id].read() for clip in items)
+        else:
+            matrices = encode_clips(member.encoder, items, device)
+        for clip, matrix in zip(items, matrices, strict=True):
+            try:
+                member.model.check_length(len(matrix))
+            except AacError as error:
+                raise AacError(f"clip {clip.id} ({clip.path}): {error}") from error
+            yield matrix

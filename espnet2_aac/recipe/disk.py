@@ -1,17 +1,20 @@
 """How much disk the rest of an experiment needs."""
 
 import shutil
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.features.workspace import LOSSLESS_BITS
-from espnet2_aac.fileio.audio import duration
-from espnet2_aac.fileio.datadir import read_data_dir
+from espnet2_aac.features.dump import Dump
+from espnet2_aac.features.encoder_features import LOSSLESS_BITS
+from espnet2_aac.fileio.audio import clip_seconds
 from espnet2_aac.fileio.hub import format_size
 from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.recipe.mixups import mixup_sets
 
 type SetSizes = Mapping[str, tuple[int, float]]  # clips, and their mean seconds
 
@@ -24,43 +27,52 @@ _COPIES_OF_THE_WEIGHTS = 13
 
 def measure_sets(experiment: Experiment) -> SetSizes:
     """From a sample of each data directory that is there already."""
-    sizes = {}
+    sizes = dict[str, tuple[int, float]]()
     for name in experiment.recorded_sets:
         with suppress(AacError):  # stage 2 has yet to write or to mend it
-            clips = read_data_dir(experiment.workspace.data(name))
-            seconds = [c.span[1] - c.span[0] if c.span else duration(c.path) for c in clips[:: 1 + len(clips) // 50]]
-            sizes[name] = len(clips), sum(seconds) / len(seconds)
+            clips, seconds = experiment.workspace.clips(name), []
+            for clip in clips[:: 1 + len(clips) // 50]:
+                with suppress(AacError):  # stage 3 deals with it
+                    seconds.append(clip_seconds(clip))
+            sizes |= {name: (len(clips), sum(seconds) / len(seconds))} if seconds else {}
     return sizes
 
 
 def needed_bytes(experiment: Experiment, sets: SetSizes, parameters: int) -> dict[Path, float]:
-    """The final size of each folder that the experiment fills."""
+    """What each folder has yet to take. Shards that other settings made free no space, so they do not count."""
     workspace, config = experiment.workspace, experiment.pretrain
-    known = workspace.pretrained.has_encoder
-    card = workspace.pretrained.encoder if known else None
+    card = workspace.encoder.card if experiment.trains and workspace.encoder.is_current() else None
     rate, values = (card.sample_rate, card.tokens_per_second * card.output_size) if card else _BEATS
     dumped = experiment.trains and config.feats_type == "dumped"
-    seconds = {name: sets[name][0] * sets[name][1] for name in experiment.recorded_sets if name in sets}
-    if dumped and experiment.train_set in sets:
-        seconds |= dict.fromkeys(
-            experiment.mixup_sets, experiment.mixup_count * sets[experiment.train_set][1] * _MIXUP_LENGTH
+    dump, needs = workspace.root / "dump", defaultdict[Path, float](float)
+    needs[experiment.folder] = max(0, 4 * parameters * _COPIES_OF_THE_WEIGHTS - _size(experiment.folder))
+
+    def add(seconds: float, sample_bytes: float, lossless: bool, name: Callable[[], str]) -> None:
+        needs[dump / "raw"] += seconds * rate * sample_bytes * _share_left(lambda: workspace.audio(name()))
+        value_bytes = dumped * (LOSSLESS_BITS if lossless else config.feats_bits) / 8
+        needs[dump / "feats"] += (
+            seconds * values * value_bytes * _share_left(lambda: workspace.features(name(), lossless))
         )
 
-    needs: dict[Path, float] = {experiment.folder: 4 * parameters * _COPIES_OF_THE_WEIGHTS}
-    features = workspace.features_dir if known else workspace.root / "dump" / "feats" / "new"
-    for name, length in seconds.items():
-        needs[workspace.audio_dir(name, rate)] = length * rate * (_FLAC_BYTES if name in experiment.mixup_sets else 4)
-        if dumped:
-            lossless = name == experiment.valid_set or name in experiment.test_sets
-            needs[features / name] = length * values * (LOSSLESS_BITS if lossless else config.feats_bits) / 8
+    for name in sets.keys() & set(experiment.recorded_sets):
+        add(sets[name][0] * sets[name][1], 4, name in (experiment.valid_set, *experiment.test_sets), partial(str, name))
+    if dumped and experiment.has_mixups and experiment.train_set in sets:
+        seconds = experiment.mixup_count * sets[experiment.train_set][1] * _MIXUP_LENGTH
+        add(seconds, _FLAC_BYTES, False, lambda: mixup_sets(experiment)[0])
     return needs
 
 
+def _share_left(dump: Callable[[], Dump[Any]]) -> float:
+    try:
+        return len(dump().missing) / len(dump().items)
+    except AacError:  # not even its inputs are there
+        return 1.0
+
+
 def disk_problems(needs: Mapping[Path, float], downloads: Mapping[Path, float]) -> list[str]:
-    """One for each file system that is too small. `downloads` come on top of what their folders hold."""
+    """One for each file system that is too small."""
     missing, example = Counter[int](), dict[int, Path]()
-    rest = [(folder, max(0, size - _size(folder))) for folder, size in needs.items()]
-    for folder, size in [*rest, *downloads.items()]:
+    for folder, size in [*needs.items(), *downloads.items()]:
         existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
         missing[existing.stat().st_dev] += int(size)
         example.setdefault(existing.stat().st_dev, existing)
@@ -74,4 +86,8 @@ def disk_problems(needs: Mapping[Path, float], downloads: Mapping[Path, float]) 
 
 
 def _size(folder: Path) -> int:
-    return sum(path.lstat().st_size for path in folder.rglob("*"))
+    size = 0
+    for path in folder.rglob("*"):
+        with suppress(FileNotFoundError):  # another run may be writing here
+            size += path.lstat().st_size
+    return size

@@ -1,75 +1,47 @@
-"""Stages 3, 4, 5 and 7: audio, features and embeddings, for the recorded sets or for the mix-ups."""
+"""Stages 3, 4, 5 and 7: which audio, features and embeddings an experiment needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
-from espnet2_aac.features.workspace import Workspace
-from espnet2_aac.fileio.datadir import read_captions, read_data_dir
-from espnet2_aac.mixup.mixups import is_mixup_dir
+from espnet2_aac.fileio.output import Output
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.mixups import Mixups
-from espnet2_aac.recipe.step import Sharded, Step
+from espnet2_aac.recipe.mixups import mixup_sets
+from espnet2_aac.recipe.model_check import require_current_left_out
 
 
-def format_audio(experiment: Experiment) -> Step:
+def formatted_audio(experiment: Experiment) -> Sequence[Output]:
     """A model from elsewhere has its own rate, so stage 10 formats for it."""
-    return Sharded([experiment.workspace.audio(name) for name in experiment.recorded_sets if experiment.trains])
+    return [experiment.workspace.recorded(name) for name in experiment.recorded_sets if experiment.trains]
 
 
-def dump_features(experiment: Experiment, device: str) -> Step:
-    return _features(experiment, experiment.recorded_sets if experiment.trains else [], device)
+def features(experiment: Experiment) -> Sequence[Output]:
+    if not _dumps_features(experiment):
+        return []
+    require_current_left_out(experiment)
+    decoded = {experiment.valid_set, *experiment.test_sets}
+    return [experiment.workspace.features(name, lossless=name in decoded) for name in experiment.recorded_sets]
 
 
-def embed_captions(experiment: Experiment, device: str) -> Step:
-    sets = [*experiment.training_sets, experiment.valid_set] if experiment.trains else []
-    return _Embed(experiment.workspace, sets, device)
+def embeddings(experiment: Experiment) -> Sequence[Output]:
+    return _embeddings(experiment, [*experiment.training_sets, experiment.valid_set] if experiment.trains else [])
 
 
-def mix_audio(experiment: Experiment) -> Step:
+def mixed_audio(experiment: Experiment) -> Sequence[Output]:
     """With raw features the loader mixes instead."""
-    Mixups(experiment).require()
-    sets = experiment.mixup_sets if experiment.pretrain.feats_type == "dumped" else []
-    return Sharded([experiment.workspace.audio(name) for name in sets])
+    return [experiment.workspace.mixed(name) for name in mixup_sets(experiment) if _dumps_features(experiment)]
 
 
-def dump_mixup_features(experiment: Experiment, device: str) -> Step:
-    return _features(experiment, experiment.mixup_sets, device)
+def mixup_features(experiment: Experiment) -> Sequence[Output]:
+    return [experiment.workspace.features(name) for name in mixup_sets(experiment) if _dumps_features(experiment)]
 
 
-def embed_mixup_captions(experiment: Experiment, device: str) -> Step:
-    return _Embed(experiment.workspace, experiment.mixup_sets, device)
+def mixup_embeddings(experiment: Experiment) -> Sequence[Output]:
+    return _embeddings(experiment, mixup_sets(experiment))
 
 
-def _features(experiment: Experiment, sets: Sequence[str], device: str) -> Step:
-    workspace = Workspace(Path(experiment.workdir), experiment.pretrain, device)
-    lossless = {experiment.valid_set, *experiment.test_sets}
-    dumped = sets if experiment.pretrain.feats_type == "dumped" else []
-    # A lossless dump serves training too, and another experiment may decode from it.
-    return Sharded(
-        [workspace.features(n, lossless=True) if n in lossless else workspace.existing_features(n) for n in dumped]
-    )
+def _dumps_features(experiment: Experiment) -> bool:
+    return experiment.trains and experiment.pretrain.feats_type == "dumped"
 
 
-@dataclass(frozen=True)
-class _Embed(Step):
-    workspace: Workspace
-    sets: Sequence[str]
-    device: str
-
-    def pending(self) -> int:
-        return int(
-            self.workspace.config.embedder is not None and bool(self.workspace.embeddings.missing(self._captions()))
-        )
-
-    def run(self, job: int = 1, jobs: int = 1) -> None:
-        if self.pending():
-            self.workspace.embeddings.add(self._captions(), self.workspace.pretrained.load_embedder(self.device))
-
-    def _captions(self) -> list[str]:
-        captions = []
-        for folder in map(self.workspace.data, self.sets):
-            if not is_mixup_dir(folder):
-                read_data_dir(folder)  # refuses a directory that is missing or inconsistent
-            captions += [caption for texts in read_captions(folder).values() for caption in texts]
-        return captions
+def _embeddings(experiment: Experiment, sets: Sequence[str]) -> Sequence[Output]:
+    wanted = experiment.workspace.embeddings(sets) if sets else None
+    return [wanted] if wanted else []

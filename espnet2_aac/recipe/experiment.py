@@ -1,12 +1,16 @@
 """All settings of one `run.sh` call, resolved once and stored for its steps to read."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from espnet2_aac.features.left_out import LEFT_OUT_FILE
 from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.fileio import formats
+from espnet2_aac.fileio.fingerprint import digest
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.settings.mixups import LlmSettings
 from espnet2_aac.settings.training import TrainConfig
@@ -15,9 +19,21 @@ from espnet2_aac.validation import build, require, settings
 PLAN_FILE = "experiment.json"
 
 
+@dataclass(frozen=True)
+class Phase:
+    """Of training: a config, its data and its start."""
+
+    name: str
+    folder: Path
+    config: TrainConfig
+    sets: tuple[str, ...]  # the recorded ones
+    with_mixups: bool
+    start: "Phase | str | None"  # the phase before it, or a model from elsewhere
+
+
 @settings
 class Experiment:
-    """`aac.sh` explains each option."""
+    """`options.sh` explains each option. One that version 1 lacked has a default here."""
 
     workdir: str
     tag: str
@@ -26,7 +42,7 @@ class Experiment:
     test_sets: tuple[str, ...]
     pretrain_sets: tuple[str, ...]
     mixup_source: Literal["published", "llm", "rule", "none"]
-    mixup_count: int
+    mixup_count: PositiveInt
     mixup_file: str
     mixup_fluency: bool
     llm: LlmSettings | None
@@ -37,17 +53,24 @@ class Experiment:
     inference_tag: str
     inference_aac_model: str
     metrics: tuple[str, ...]
-    ngpu: int
+    ngpu: NonNegativeInt
     other_encoder_args: str
     submission_set: str
     submission_label: str
     submission_template: str
     submission_report: str
+    pretrain_tag: str = ""
+    max_bad_share: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    compare_with_paper: bool = False
+    score_valid: bool = False
 
     def __post_init__(self) -> None:
         require(self.train_set and self.valid_set and self.test_sets, "name a train_set, a valid_set and test_sets")
-        require(self.mixup_count > 0, "mixup_count must be above 0")
-        for name in self.tag, self.inference_tag, *self.training_sets, *self.decoded_sets:
+        require(
+            not (self.pretrain_tag and self.pretrained_model), "give --pretrain_tag or --pretrained_model, not both"
+        )
+        names = self.tag, self.pretrain_tag or self.tag, self.inference_tag, *self.training_sets, *self.decoded_sets
+        for name in names:
             require("/" not in name and name not in ("", ".", ".."), f"{name!r} cannot be the name of a folder")
 
     @classmethod
@@ -56,6 +79,11 @@ class Experiment:
 
     def save(self, path: Path) -> None:
         formats.save("experiment", path, asdict(self))
+
+    def save_for_run(self) -> Path:
+        """Under a name of its own, since another run of the same tag may have other settings."""
+        self.save(path := self.folder / "plans" / f"{digest(self)}.json")
+        return path
 
     @property
     def folder(self) -> Path:
@@ -66,7 +94,23 @@ class Experiment:
 
     @cached_property
     def workspace(self) -> Workspace:
-        return Workspace(Path(self.workdir), self.pretrain)
+        """Only a set that is pre-trained on, and nothing else, may have bad clips."""
+        tolerant = set(self.training_sets) - {self.train_set, self.valid_set, *self.test_sets}
+        shares, left_out = dict.fromkeys(tolerant, self.max_bad_share), self.folder / LEFT_OUT_FILE
+        return Workspace(Path(self.workdir), self.pretrain, self.training_sets, self.pretrained_model, shares, left_out)
+
+    @property
+    def phases(self) -> list[Phase]:
+        """Stage 8 runs pre-training and stage 9 the rest. With nothing else to pre-train on, the train_set serves."""
+        if not self.trains:
+            return []
+        phases: list[Phase] = []
+        if self.pretrains:
+            folder = self.folder.with_name(self.pretrain_tag or self.tag) / "pretrain"
+            sets = self.pretrain_sets or (() if self.has_mixups else (self.train_set,))
+            phases.append(Phase("pretrain", folder, self.pretrain, sets, self.has_mixups, None))
+        start = phases[-1] if phases else self.pretrained_model
+        return [*phases, Phase("finetune", self.folder / "finetune", self.finetune, (self.train_set,), False, start)]
 
     @property
     def trains(self) -> bool:
@@ -79,8 +123,8 @@ class Experiment:
         return self.trains and not self.pretrained_model
 
     @property
-    def mixup_sets(self) -> list[str]:
-        return [f"mixup_{self.mixup_source}"] if self.pretrains and self.mixup_source != "none" else []
+    def has_mixups(self) -> bool:
+        return self.pretrains and self.mixup_source != "none"
 
     @property
     def training_sets(self) -> list[str]:
@@ -90,10 +134,14 @@ class Experiment:
         return list(dict.fromkeys([*self.pretrain_sets, self.train_set])) if self.pretrains else [self.train_set]
 
     @property
+    def scored_sets(self) -> list[str]:
+        return list(dict.fromkeys([*self.test_sets, *[self.valid_set] * self.score_valid]))
+
+    @property
     def decoded_sets(self) -> list[str]:
         """The validation set is sampled too, so that reranking weights can be tuned at any later time."""
         if self.inference.method == "beam":
-            return list(self.test_sets)
+            return self.scored_sets
         return list(dict.fromkeys([self.valid_set, *self.test_sets]))
 
     @property

@@ -3,22 +3,22 @@
 import itertools
 import logging
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.datadir import Clip, read_data_dir
+from espnet2_aac.fileio.datadir import Clip
 from espnet2_aac.fileio.fingerprint import Fingerprint, digest, file_digest, signature
+from espnet2_aac.fileio.output import Stamped
 from espnet2_aac.fluency import FluencyDetector
-from espnet2_aac.mixup.mixups import MIXUPS_FILE, Mixup, write_mixup_dir
+from espnet2_aac.mixup.directory import MIXUPS_FILE, Mixup, write_mixup_dir
 from espnet2_aac.mixup.pairs import Pairs
 from espnet2_aac.mixup.published import locate_published, locate_rejected, read_published
 from espnet2_aac.mixup.rule import join_by_rule
 from espnet2_aac.progress import progress
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.model_check import check_captions
-from espnet2_aac.recipe.step import Fingerprinted
-from espnet2_aac.settings.mixups import PAPER_MIXUPS, LlmSettings
+from espnet2_aac.settings.mixups import LlmSettings
 
 logger = logging.getLogger(__name__)
 
@@ -34,15 +34,36 @@ def _warn_of_unused(rejected: Path, folder: Path) -> None:
     )
 
 
-@dataclass(frozen=True)
-class Mixups(Fingerprinted):
-    experiment: Experiment
-    device: str = "cpu"
+def mixup_sets(experiment: Experiment) -> list[str]:
+    """The name of its finished set of mix-ups, if it has one."""
+    if not experiment.has_mixups:
+        return []
+    (mixups := Mixups(experiment)).require(editable=(MIXUPS_FILE, "captions", "notes"))
+    return [mixups.folder.name]
 
-    def fingerprints(self) -> dict[str, Fingerprint]:
+
+@dataclass(frozen=True)
+class Mixups(Stamped):
+    """A source's first set lies in `data/mixup_<source>`, and one of other settings in `mixup_<source>-<hash>`."""
+
+    name, stage = "mixups", 6
+    experiment: Experiment
+
+    @property
+    def folder(self) -> Path:
+        return self.fingerprint.folder
+
+    @property
+    def lock(self) -> Path:
+        return self.first_folder / f".{self.name}.lock"
+
+    @property
+    def first_folder(self) -> Path:
+        return self.experiment.workspace.data(f"mixup_{self.experiment.mixup_source}")
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
         experiment = self.experiment
-        if not experiment.mixup_sets:
-            return {}
         clips = [(clip.id, clip.name, clip.captions) for clip in self._clips()]
         published = locate_published(experiment.mixup_file) if experiment.mixup_source == "published" else None
         source = (
@@ -50,32 +71,33 @@ class Mixups(Fingerprinted):
             experiment.llm and self._replies_file(experiment.llm).name,
         )
         value = digest(experiment.train_set, clips, experiment.mixup_count, source, signature(self._detector))
-        fingerprint = Fingerprint(self._folder, "mixups", value, (MIXUPS_FILE, "captions"))
+        fingerprint = self._placed(value)
         if published and (rejected := locate_rejected(published)):
             # The list can arrive by itself, with a download. That alone must not cost a trained model.
-            if not fingerprint.is_current():
-                return {"": replace(fingerprint, value=digest(value, file_digest(rejected)))}
-            _warn_of_unused(rejected, self._folder)
-        return {"": fingerprint}
+            if not fingerprint.matches():
+                return self._placed(digest(value, file_digest(rejected)))
+            _warn_of_unused(rejected, fingerprint.folder)
+        return fingerprint
 
-    def require(self) -> None:
-        if self.pending():
-            raise AacError(f"{self._folder}: missing, or made with other settings or data. Run stage 6 first")
-
-    def make(self, part: str) -> None:
+    def write(self, device: str) -> None:
         source = self.experiment.mixup_source
-        mixups, notes = {"published": self._published, "llm": self._from_llm, "rule": self._by_rule}[source]()
-        if len(mixups) < 0.98 * PAPER_MIXUPS or len(mixups) > PAPER_MIXUPS:
-            notes.append(f"{len(mixups):,} mix-ups, not the paper's {PAPER_MIXUPS:,}.")
+        mixups, notes = (
+            self._published(device)
+            if source == "published"
+            else self._from_llm()
+            if source == "llm"
+            else self._by_rule()
+        )
         if source != "rule" and self._detector is None:
             notes.append("No fluency filter on the mix-ups' captions.")
-        check_captions(self.experiment, self._folder.name, ((mixup.id, mixup.caption) for mixup in mixups))
-        write_mixup_dir(self._folder, self.experiment.train_set, mixups, notes)
-        logger.info("%s: %d mix-ups. %s", self._folder, len(mixups), " ".join(notes))
+        check_captions(self.experiment, self.folder.name, ((mixup.id, mixup.caption) for mixup in mixups))
+        write_mixup_dir(self.folder, self.experiment.train_set, mixups, notes)
+        logger.info("%s: %d mix-ups. %s", self.folder, len(mixups), " ".join(notes))
 
-    @property
-    def _folder(self) -> Path:
-        return self.experiment.workspace.data(self.experiment.mixup_sets[0])
+    def _placed(self, value: str) -> Fingerprint:
+        first = Fingerprint(self.first_folder, self.name, value, (MIXUPS_FILE, "captions"), ("notes", "source_set"))
+        own = replace(first, folder=first.folder.with_name(f"{first.folder.name}-{value[:8]}"))
+        return first if not own.folder.exists() and first.recorded() in (None, value) else own
 
     @property
     def _detector(self) -> str | None:
@@ -84,10 +106,10 @@ class Mixups(Fingerprinted):
 
     def _replies_file(self, llm: LlmSettings) -> Path:
         """One for each model and prompt, so that no experiment is given another's captions."""
-        return self._folder / f"replies-{digest(llm.model, llm.prompt)[:8]}.jsonl"
+        return self.first_folder / f"replies-{digest(llm.model, llm.prompt)[:8]}.jsonl"
 
     def _clips(self) -> list[Clip]:
-        return read_data_dir(self.experiment.workspace.data(self.experiment.train_set))
+        return self.experiment.workspace.clips(self.experiment.train_set)
 
     def _by_rule(self) -> tuple[list[Mixup], list[str]]:
         pairs = Pairs(self._clips(), _SEED)
@@ -95,12 +117,12 @@ class Mixups(Fingerprinted):
         notes = ["The mix-ups' captions are joined by a rule, not written by an LLM."]
         return join_by_rule(pairs, self.experiment.mixup_count), notes
 
-    def _published(self) -> tuple[list[Mixup], list[str]]:
+    def _published(self, device: str) -> tuple[list[Mixup], list[str]]:
         mixups, left_out = read_published(locate_published(self.experiment.mixup_file), self._clips())
         notes = [f"{count:,} published mix-ups are left out: they {reason}." for reason, count in left_out.items()]
         mixups = mixups[: self.experiment.mixup_count]
         if self._detector is not None:
-            is_fluent, total = FluencyDetector(self._detector, self.device), len(mixups)
+            is_fluent, total = FluencyDetector(self._detector, device), len(mixups)
             chunks = progress(list(itertools.batched(mixups, 256)), "fluency")
             mixups = [m for chunk in chunks for m in itertools.compress(chunk, is_fluent([m.caption for m in chunk]))]
             logger.info("The fluency detector rejects %d of %d mix-ups", total - len(mixups), total)

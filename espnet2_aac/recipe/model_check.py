@@ -1,19 +1,28 @@
-"""Before any dump: do the extreme clips and captions fit the model?"""
+"""Before any dump: do the clips and captions fit the model? Pre-training clips that do not are left out."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import bisect
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property
+from pathlib import Path
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.features.audio import Audio
-from espnet2_aac.fileio.datadir import read_captions
+from espnet2_aac.features.audio import Audio, require_few_bad
+from espnet2_aac.features.left_out import LEFT_OUT_FILE, write_left_out
+from espnet2_aac.features.workspace import encoder_id
 from espnet2_aac.fileio.fingerprint import Fingerprint, digest
+from espnet2_aac.fileio.output import Stamped
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.step import Fingerprinted
+
+logger = logging.getLogger(__name__)
+
+_SURELY_TOO_LONG = 1.5  # times the model's limit. Trying such a clip could take all the memory
 
 
 def check_captions(experiment: Experiment, set_name: str, captions: Iterable[tuple[str, str]]) -> None:
     """Raise if a clip's caption has more tokens than the decoder has positions."""
-    tokenizer, limit = experiment.workspace.pretrained.load_tokenizer(), experiment.pretrain.max_caption_tokens
+    tokenizer, limit = experiment.workspace.tokenizer.load(), experiment.pretrain.max_caption_tokens
     for key, text in captions:
         if (tokens := len(tokenizer.encode(text))) > limit:
             raise AacError(
@@ -22,49 +31,106 @@ def check_captions(experiment: Experiment, set_name: str, captions: Iterable[tup
             )
 
 
+def require_current_left_out(experiment: Experiment) -> None:
+    if (experiment.folder / LEFT_OUT_FILE).exists():
+        ModelCheck(experiment).require()
+
+
 @dataclass(frozen=True)
-class ModelCheck(Fingerprinted):
+class ModelCheck(Stamped):
+    name, stage = "model_check", 4
     experiment: Experiment
-    device: str = "cpu"
 
-    def fingerprints(self) -> dict[str, Fingerprint]:
-        if not self.experiment.trains:
-            return {}
-        pretrained = self.experiment.workspace.pretrained
-        extremes = [clip.samples for clip in self._extremes()]
-        value = digest(pretrained.architecture, pretrained.encoder_id, extremes, self._captions())
-        return {"": Fingerprint(self.experiment.folder, "model_check", value)}
+    @property
+    def folder(self) -> Path:
+        return self.experiment.folder
 
-    def make(self, part: str) -> None:
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        workspace, sets = self.experiment.workspace, self.experiment.recorded_sets
+        lengths = [clip.samples for name in sets for clip in workspace.recorded(name).clips.values()]
+        architecture = {key: value for key, value in asdict(workspace.architecture).items() if value != "bart"}
+        value = digest(architecture, encoder_id(workspace.encoder.card), [max(lengths), min(lengths)], self._captions())
+        tolerant = [
+            (share, dump.problems, [clip.samples for clip in dump.clips.values()])
+            for name, share in sorted(workspace.bad_shares.items())
+            for dump in [workspace.recorded(name)]
+        ]
+        former = (value,) if not any(problems for _, problems, _ in tolerant) else ()
+        return Fingerprint(self.folder, self.name, digest(value, tolerant), (), (LEFT_OUT_FILE,), former)
+
+    def write(self, device: str) -> None:
+        experiment, workspace = self.experiment, self.experiment.workspace
+        for name, captions in self._captions().items():
+            check_captions(experiment, name, ((key, text) for key, texts in captions.items() for text in texts))
+        config, encoder = experiment.phases[0].config, workspace.encoder.card
+        if encoder.untrained and config.freeze_encoder and "checkpoint" not in config.encoder_conf:
+            logger.warning(
+                "The encoder %r has parameters that are drawn at random, and it is frozen, so they are never trained. "
+                "Load its weights in its constructor, or set freeze_encoder: false with --feats_type raw",
+                config.encoder,
+            )
+
+        misfit = self._trial(device)
+        strict = [name for name in experiment.recorded_sets if name not in workspace.bad_shares]
+        clips = sorted((c for name in strict for c in workspace.recorded(name).clips.values()), key=lambda c: c.samples)
+        for clip in clips[-1], clips[0]:  # a mix-up is as long as its longer clip, so these cover the mix-ups too
+            if cause := misfit(clip):
+                raise AacError(_described(clip, cause))
+        left_out = {name: self._unusable(name, clips[0], clips[-1], misfit) for name in sorted(workspace.bad_shares)}
+        write_left_out(path := self.folder / LEFT_OUT_FILE, left_out)
+        for name, causes in left_out.items():
+            if causes:
+                logger.warning(
+                    "%d clips of %s cannot be used, and are left out. %s lists them", len(causes), name, path
+                )
+
+    def _unusable(self, name: str, short: Audio, long: Audio, misfit: Callable[[Audio], str]) -> dict[str, str]:
+        """`short` and `long` fit. Beyond each, bisection finds the first clip that does not."""
+        dump = self.experiment.workspace.recorded(name)
+        clips, causes = sorted(dump.clips.values(), key=lambda clip: clip.samples), dump.problems
+        longer = [clip for clip in clips if clip.samples > long.samples]
+        shorter = [clip for clip in reversed(clips) if clip.samples < short.samples]
+        for beyond in longer, shorter:
+            if beyond and misfit(beyond[-1]):
+                first = bisect.bisect_left(beyond, True, key=lambda clip: bool(misfit(clip)))
+                cause = misfit(beyond[first]).partition(":")[0]
+                causes |= {clip.id: _described(clip, cause) for clip in beyond[first:]}
+        require_few_bad(name, list(causes.values()), len(dump.items), dump.max_bad_share)
+        return causes
+
+    def _trial(self, device: str) -> Callable[[Audio], str]:
+        """A function that sends a clip through the whole model, and says why it does not fit, if it does not."""
         import torch
 
-        from espnet2_aac.encoders.base import pad
-        from espnet2_aac.features.encoder_features import encode_clips
+        from espnet2_aac.encoders.base import extract_features, pad
         from espnet2_aac.model.caption_model import CaptionModel
 
-        for name, captions in self._captions().items():
-            check_captions(self.experiment, name, ((key, text) for key, texts in captions.items() for text in texts))
-        pretrained = self.experiment.workspace.pretrained
-        encoder, model = pretrained.load_encoder(self.device), CaptionModel(pretrained.architecture)
-        model.to(self.device).eval()
-        text = pad([torch.tensor(pretrained.load_tokenizer().encode("a"), device=self.device)])
-        for clip in self._extremes():
+        workspace = self.experiment.workspace
+        encoder, model = workspace.encoder.load(device), CaptionModel(workspace.architecture).to(device).eval()
+        text = pad([torch.tensor(workspace.tokenizer.load().encode("a"), device=device)])
+        max_seconds = model.conf.max_tokens / workspace.encoder.card.tokens_per_second
+
+        @cache
+        @torch.no_grad()
+        def misfit(clip: Audio) -> str:
+            if clip.samples / clip.sample_rate > _SURELY_TOO_LONG * max_seconds + 1:
+                way_out = "Cut the clip, or train with a higher max_steps or downsample_stride in model_conf"
+                return f"too long: the model takes about {max_seconds:.1f} s. {way_out}"
+            wave = torch.from_numpy(clip.read()).to(device)
             try:
-                features = torch.from_numpy(next(encode_clips(encoder, [clip], self.device))).to(self.device)
-                with torch.no_grad():
-                    encoded = model.encode(*pad([features]))
-                    model.decoder.teacher_force(encoded.memory, encoded.lengths, *text)
+                encoded = model.encode(*pad(extract_features(encoder, [wave])))
+                model.decoder.teacher_force(encoded.memory, encoded.lengths, *text)
             except AacError as error:
-                seconds = clip.samples / encoder.sample_rate
-                raise AacError(f"clip {clip.id} ({clip.path}, {seconds:.1f} s): {error}") from error
+                return str(error)
+            return ""
 
-    def _extremes(self) -> list[Audio]:
-        """A mix-up is as long as its longer clip, so these cover the mix-ups too."""
-        clips = [
-            c for name in self.experiment.recorded_sets for c in self.experiment.workspace.audio(name).clips.values()
-        ]
-        return [choose(clips, key=lambda clip: clip.samples) for choose in (max, min)]
+        return misfit
 
-    def _captions(self) -> dict[str, dict[str, list[str]]]:
+    def _captions(self) -> dict[str, dict[str, tuple[str, ...]]]:
         sets = [*self.experiment.training_sets, self.experiment.valid_set]
-        return {name: read_captions(self.experiment.workspace.data(name)) for name in sets}
+        return {name: self.experiment.workspace.captions(name) for name in sets}
+
+
+def _described(clip: Audio, cause: str) -> str:
+    return f"clip {clip.id} ({clip.path}, {clip.samples / clip.sample_rate:.1f} s): {cause}"

@@ -1,34 +1,44 @@
 """Stage 13: the model and its way of decoding as one file."""
 
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 from espnet2_aac.config import Conf
 from espnet2_aac.fileio import formats
 from espnet2_aac.fileio.fingerprint import Fingerprint, digest
+from espnet2_aac.fileio.output import Stamped
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.model_source import ModelSource
-from espnet2_aac.recipe.reranking import WEIGHTS_FILE, Reranking
-from espnet2_aac.recipe.step import Fingerprinted
+from espnet2_aac.recipe.reranking import CAPTIONS_FILE, RERANK_FILE, Reranker, Reranking
 from espnet2_aac.store.locate import PACKED_FILE
 from espnet2_aac.store.scorers import reranking_embedder
 
 
 @dataclass(frozen=True)
-class Packing(Fingerprinted):
+class Packing(Stamped):
+    name, stage = "pack", 13
     experiment: Experiment
 
-    def fingerprints(self) -> dict[str, Fingerprint]:
-        value = digest(ModelSource(self.experiment).digest, self._inference(), self.experiment.inference.embedder)
-        return {"": Fingerprint(self.experiment.folder, "pack", value, (PACKED_FILE,))}
+    @property
+    def folder(self) -> Path:
+        return self.experiment.folder
 
-    def make(self, part: str) -> None:
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        override = self.experiment.inference.embedder
+        value = digest(ModelSource(self.experiment).digest, self._inference(), override)
+        # Version 1 packed another embedder without the model's other settings for it, so that is packed again.
+        return Fingerprint(self.folder, self.name, digest(value) if override else value, (PACKED_FILE,))
+
+    def write(self, device: str) -> None:
         from espnet2_aac.store.pack import pack
 
-        trained, other = ModelSource(self.experiment).load(), self.experiment.inference.embedder
-        if other is not None and trained.card.embedder is not None:
-            embedder = reranking_embedder(trained.card.embedder, other)
+        trained = ModelSource(self.experiment).load()
+        if trained.card.embedder is not None:
+            embedder = reranking_embedder(trained.card.embedder, self.experiment.inference.embedder)
             trained = replace(trained, card=replace(trained.card, embedder=embedder))
-        pack(trained, self._inference(), self.experiment.folder / PACKED_FILE)
+        pack(trained, self._inference(), self.folder / PACKED_FILE)
 
     def _inference(self) -> Conf:
         """Stage 11's settings, with tuned weights as plain ones."""
@@ -37,7 +47,6 @@ class Packing(Fingerprinted):
         conf |= {key: asdict(getattr(config, key)) for key in ("sample_conf", "beam_conf")}
         conf |= {"scorers_conf": config.scorers_conf} if config.scorers_conf else {}
         if config.tune_rerank and config.method == "sample":
-            name = self.experiment.test_sets[0]
-            Reranking(self.experiment, [name]).require()
-            conf["rerank_conf"] = formats.load("ranked", self.experiment.decode_dir(name) / WEIGHTS_FILE)["weights"]
+            (tuned := Reranking(Reranker(self.experiment), self.experiment.test_sets[0])).require([CAPTIONS_FILE])
+            conf["rerank_conf"] = formats.load("ranked", tuned.folder / RERANK_FILE)["weights"]
         return conf

@@ -5,28 +5,30 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from espnet2_aac.config import Conf
 from espnet2_aac.corpora.survey import Survey
+from espnet2_aac.decode import SCORERS
 from espnet2_aac.decode.scorers import NO_EMBEDDING_HEAD
 from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders import ENCODERS
-from espnet2_aac.errors import AacError
-from espnet2_aac.features.pretrained import architecture_of
-from espnet2_aac.fileio.assets import Asset, declared_assets
+from espnet2_aac.errors import AacError, NotMadeYet
+from espnet2_aac.features.parts import Part
+from espnet2_aac.fileio.assets import Asset
 from espnet2_aac.fileio.fingerprint import Fingerprint, digest, signature
+from espnet2_aac.fileio.output import bring_up_to_date
 from espnet2_aac.fluency import FluencyDetector, detector_asset, detector_path
 from espnet2_aac.mixup.published import locate_published, published_assets
 from espnet2_aac.recipe.disk import disk_problems, measure_sets, needed_bytes
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.model_source import ModelSource
-from espnet2_aac.registry import Registry
+from espnet2_aac.recipe.model_source import Import, ModelSource
 from espnet2_aac.scoring import catalog
 from espnet2_aac.scoring.fense import fetch_fense_models
-from espnet2_aac.store.locate import model_asset
-from espnet2_aac.store.scorers import load_embedder, reranking_embedder
-from espnet2_aac.validation import check_arguments
+from espnet2_aac.settings.inference import PAPER_WEIGHTS
+from espnet2_aac.store.card import EmbedderCard
+from espnet2_aac.store.locate import locate_model, model_asset
+from espnet2_aac.store.scorers import load_embedder, load_scorer, reranking_embedder
 
 logger = logging.getLogger(__name__)
 
@@ -74,8 +76,8 @@ class Preflight:
 
     def _models_are_here(self) -> bool:
         if self._experiment.trains:
-            return self._experiment.workspace.pretrained.has_encoder
-        return ModelSource(self._experiment).folder.exists()
+            return self._experiment.workspace.encoder.is_current()
+        return Import(self._experiment).folder.exists()
 
     def _disk_problems(self, downloads: Sequence[_Download]) -> list[str]:
         experiment = self._experiment
@@ -86,64 +88,63 @@ class Preflight:
         return disk_problems(needed_bytes(experiment, sets, self._parameters), sizes)
 
     def _checks(self) -> dict[str, _Check]:
-        experiment, pretrained = self._experiment, self._experiment.workspace.pretrained
-        trains, inference, mixups = experiment.trains, experiment.inference, experiment.mixup_file
-        filters_mixups = experiment.mixup_sets and experiment.mixup_fluency and experiment.mixup_source != "rule"
-        checks: list[tuple[str, object, Callable[[], object], Callable[[], Sequence[Asset]]]] = [
-            ("Encoder (encoder_conf, or BEATS in db.sh)", trains, lambda: pretrained.encoder, self._encoder_assets),
-            ("Embedder (embedder_conf)", trains, lambda: pretrained.embedder, self._embedder_assets),
-            ("Tokenizer", trains, lambda: pretrained.vocabulary, self._tokenizer_assets),
-            ("Training config", trains, self._check_training, list),
-            ("--pretrained_model", trains and experiment.pretrained_model, self._check_start, self._start_assets),
-            ("--inference_aac_model", not trains, ModelSource(experiment).run, self._imported_assets),
-            ("Reranking's embedder", not trains or inference.embedder, self._check_reranking, self._reranking_assets),
-            (
-                "Mix-ups",
-                "mixup_published" in experiment.mixup_sets,
-                lambda: locate_published(mixups),
-                lambda: published_assets(mixups),
-            ),
-            ("LLM", "mixup_llm" in experiment.mixup_sets, self._check_llm, list),
-            ("Fluency", filters_mixups or inference.uses_detector, self._check_detector, self._detector_assets),
-        ]
-        return {name: _Check(run, assets) for name, needed, run, assets in checks if needed}
-
-    def _encoder_assets(self) -> list[Asset]:
-        config, done = self._experiment.pretrain, self._experiment.workspace.pretrained.has_encoder
-        return [] if done else _declared(ENCODERS, config.encoder, config.encoder_conf)
-
-    def _embedder_assets(self) -> list[Asset]:
-        config = self._experiment.pretrain
-        if config.embedder is None or self._experiment.workspace.pretrained._embedder_record.exists():
-            return []
-        return _declared(EMBEDDERS, config.embedder, config.embedder_conf, given=1)
-
-    def _tokenizer_assets(self) -> list[Asset]:
-        from espnet2_aac.store.tokenizer import tokenizer_asset
-
-        done = self._experiment.workspace.pretrained._tokenizer_dir.exists()
-        return [] if done else [tokenizer_asset(self._experiment.pretrain.tokenizer)]
+        experiment, workspace, checks = self._experiment, self._experiment.workspace, {}
+        inference, source = experiment.inference, experiment.has_mixups and experiment.mixup_source
+        if experiment.trains:
+            checks["Encoder (encoder_conf, or BEATS in db.sh)"] = _loading(workspace.encoder)
+            if workspace.embedder:
+                checks["Embedder (embedder_conf)"] = _loading(workspace.embedder)
+            if not workspace.tokenizer.needs_captions:
+                checks["Tokenizer"] = _loading(workspace.tokenizer)
+            checks["Training config"] = _Check(self._check_training)
+            if experiment.pretrained_model:
+                checks["--pretrained_model"] = _Check(self._check_start, self._start_assets)
+            for part in (part for phase in experiment.phases for part in phase.config.init_params):
+                checks[f"init_param {part.text}"] = _Check(
+                    partial(locate_model, part.model), partial(_model, part.model)
+                )
+        else:
+            checks["--inference_aac_model"] = _Check(self._import, partial(_model, experiment.inference_aac_model))
+        if inference.uses_embedder and (not experiment.trains or inference.embedder):
+            checks["Reranking's embedder"] = _Check(self._check_reranking, self._reranking_assets)
+        for name in (name for name in inference.scorers if name not in PAPER_WEIGHTS):
+            conf = inference.scorers_conf.get(name, {})
+            checks[f"Scorer {name}"] = _Check(
+                partial(load_scorer, name, conf, "cpu"), partial(SCORERS.assets, name, conf, 1)
+            )
+        if source == "published":
+            file = experiment.mixup_file
+            checks["Mix-ups"] = _Check(partial(locate_published, file), partial(published_assets, file))
+        if source == "llm":
+            checks["LLM"] = _Check(self._check_llm)
+        if inference.uses_detector or (source in ("published", "llm") and experiment.mixup_fluency):
+            checks["Fluency"] = _Check(self._check_detector, self._detector_assets)
+        return checks
 
     def _start_assets(self) -> list[Asset]:
-        start = model_asset(self._experiment.pretrained_model)
-        return [start, *self._encoder_assets(), *self._embedder_assets(), *self._tokenizer_assets()]
+        parts = self._experiment.workspace.parts
+        return [*_model(self._experiment.pretrained_model), *(a for part in parts for a in _loading(part).assets())]
 
-    def _imported_assets(self) -> list[Asset]:
-        return [model_asset(self._experiment.inference_aac_model)]
+    def _import(self) -> None:
+        bring_up_to_date(lambda: [Import(self._experiment)])
+
+    def _reranking_embedder(self) -> EmbedderCard:
+        experiment, part = self._experiment, self._experiment.workspace.embedder
+        if not experiment.trains:
+            self._import()
+        card = (part.card if part else None) if experiment.trains else ModelSource(experiment).card.embedder
+        return reranking_embedder(card, experiment.inference.embedder)
 
     def _reranking_assets(self) -> list[Asset]:
         """Which embedder a model names is known only once the model is here."""
-        experiment, source = self._experiment, ModelSource(self._experiment)
-        first = self._embedder_assets() if experiment.trains else self._imported_assets()
+        experiment, part = self._experiment, self._experiment.workspace.embedder
+        first = (
+            (_loading(part).assets() if part else []) if experiment.trains else _model(experiment.inference_aac_model)
+        )
         if any(asset.missing_bytes() for asset in first):
-            return first
-        source.run()
-        card = experiment.workspace.pretrained.embedder if experiment.trains else source.card.embedder
-        override = experiment.inference.embedder
-        if card is None or not experiment.inference.uses_embedder or (card.local_files and override is None):
-            return []
-        card = reranking_embedder(card, override)
-        return _declared(EMBEDDERS, card.name, card.conf, given=1)
+            return list(first)
+        card = self._reranking_embedder()
+        return [] if card.local_files else EMBEDDERS.assets(card.name, card.conf, 1)
 
     def _detector_assets(self) -> list[Asset]:
         asset = detector_asset(self._experiment.inference.fluency_detector)
@@ -153,27 +154,30 @@ class Preflight:
         """Builds the model, with stand-ins for the sizes of pretrained parts, which may not be here yet."""
         import torch
 
+        from espnet2_aac.encoders.base import takes_augment
         from espnet2_aac.model.caption_model import CaptionModel
-        from espnet2_aac.tasks.aac import build_optimizer
+        from espnet2_aac.tasks.optimizers import build_optimizer
+        from espnet2_aac.train.augment import build_augmenter
+        from espnet2_aac.train.objective import Objective
 
+        config = self._experiment.pretrain
         with torch.device("meta"):
-            model = CaptionModel(architecture_of(self._experiment.pretrain))
+            model = CaptionModel(config.architecture())
         self._parameters = sum(parameter.numel() for parameter in model.parameters())
-        for config in self._experiment.pretrain, self._experiment.finetune:
+        for config in (phase.config for phase in self._experiment.phases):
             build_optimizer(config, torch.nn.Linear(1, 1))
+            Objective(config)
+            is_raw = config.feats_type == "raw"
+            build_augmenter(config, is_raw, is_raw and takes_augment(ENCODERS.get_class(config.encoder)))
 
     def _check_start(self) -> None:
-        from espnet2_aac.train.start import load_start
+        from espnet2_aac.train.starting_weights import load_start
 
-        load_start(self._experiment.pretrained_model, self._experiment.workspace.pretrained)
+        experiment = self._experiment
+        load_start(experiment.pretrained_model, experiment.workspace, experiment.phases[0].config)
 
     def _check_reranking(self) -> None:
-        experiment, source = self._experiment, ModelSource(self._experiment)
-        source.run()
-        card = experiment.workspace.pretrained.embedder if experiment.trains else source.card.embedder
-        if not experiment.inference.uses_embedder:
-            return
-        card = reranking_embedder(card, experiment.inference.embedder)
+        card = self._reranking_embedder()
         if (size := load_embedder(card, "cpu")(["a sound"]).shape[1]) != card.size:
             raise AacError(f"its vectors have {size} values, but the model's audio embeddings have {card.size}")
 
@@ -217,9 +221,12 @@ def _fluency_way_out() -> Iterator[None]:
         raise AacError(f"{error}; or do without, as a stated departure: {way_out}") from error
 
 
-def _declared(registry: Registry, name: str, conf: Conf, given: int = 0) -> list[Asset]:
-    component = registry.get_class(name)
-    return declared_assets(component, check_arguments(component, conf, f"{registry.kind}_conf of {name!r}", given))
+def _loading(part: Part) -> _Check:
+    return _Check(lambda: bring_up_to_date(lambda: [part]), lambda: [] if part.is_current() else part.assets())
+
+
+def _model(source: str) -> list[Asset]:
+    return [model_asset(source)]
 
 
 def _attempt(checks: dict[str, _Check], fetched: Collection[tuple[str, str]]) -> tuple[list[str], list[_Download]]:
@@ -234,7 +241,8 @@ def _attempt(checks: dict[str, _Check], fetched: Collection[tuple[str, str]]) ->
             else:
                 check.run()
         except AacError as error:
-            problems.setdefault(str(error), name)
+            if not (problems and isinstance(error, NotMadeYet)):  # then it only follows from another one
+                problems.setdefault(str(error), name)
     return [f"{name}: {problem}" for problem, name in problems.items()], downloads
 
 

@@ -1,56 +1,65 @@
 """`RESULTS.md`: an experiment's scores, with all that is needed to judge them."""
 
+import logging
 import platform
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from urllib.parse import quote
 
+from espnet2_aac.errors import AacError
 from espnet2_aac.fileio import formats
 from espnet2_aac.fileio.atomic import write_text
+from espnet2_aac.fileio.fingerprint import read_unchanged
 from espnet2_aac.fileio.formats import Record
+from espnet2_aac.fileio.lock import locked
+from espnet2_aac.recipe import paper
 from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.recipe.reranking import Reranker
 from espnet2_aac.recipe.scoring import REPORT_FILE, SCORES_FILE, Scoring
+from espnet2_aac.recipe.statement import heading
 from espnet2_aac.scoring.catalog import shown
 from espnet2_aac.scoring.tables import score_table
 
-# The paper's Table 2, on the 1,045 clips of Clotho's evaluation split.
-_PAPER = {
-    "sample": {"meteor": 0.193, "cider_d": 0.506, "spice": 0.146, "spider": 0.326, "spider_fl": 0.326},
-    "beam": {"meteor": 0.187, "cider_d": 0.474, "spice": 0.134, "spider": 0.304, "spider_fl": 0.303},
-}
+logger = logging.getLogger(__name__)
+
 _PACKAGES = ("espnet2_aac", "espnet", "torch", "transformers", "sentence-transformers", "aac-metrics")
-_STANDING = (
-    "In every run, and on purpose: padding never changes a clip's result, a mix-up's ratio always holds, a frozen "
-    "encoder is in evaluation mode, validation uses all captions, and decoder scores are kept from decoding "
-    "(see docs/paper.md)."
-)
 
 
 def write_results(experiment: Experiment) -> str:
-    """Write the file, with every decoding of the current model, and return this run's scores as text."""
-    scoring = Scoring(experiment)
-    current = {experiment.decode_dir(name): scoring.read(name) for name in experiment.test_sets}
-    stored = {p.parent: formats.load("scores", p) for p in sorted(experiment.folder.glob(f"decode/*/*/{SCORES_FILE}"))}
-    model = scoring.reranking.source.digest
-    records = current | {folder: record for folder, record in stored.items() if record["system"]["model"] == model}
-    path = experiment.folder / "RESULTS.md"
-    sections = [_section(folder, record, experiment.folder) for folder, record in records.items()]
-    write_text(path, "\n\n".join([f"# Results of {_escaped(experiment.tag)}", *sections, _environment()]) + "\n")
+    """Write the file, with every decoding that has been scored, and return this run's scores as text."""
+    reranker, path = Reranker(experiment), experiment.folder / "RESULTS.md"
+    current = {}
+    for scoring in (Scoring(reranker, name) for name in experiment.scored_sets):
+        current[scoring.folder] = record = scoring.read()
+        record["system"]["departures"] = scoring.statement
+    with locked([experiment.folder / ".results.lock"], quiet=True):
+        records = current | {folder: record for folder, record in _stored(experiment) if folder not in current}
+        sections = [_section(experiment, folder, record, reranker.source.digest) for folder, record in records.items()]
+        write_text(path, "\n\n".join([f"# Results of {_escaped(experiment.tag)}", *sections, _environment()]) + "\n")
     tables = [
-        f"{folder.name}\n\n{_table(folder, record)}\n- Listen: {folder / REPORT_FILE}"
+        f"{folder.name}\n\n{_table(experiment, folder, record)}\n- Listen: {folder / REPORT_FILE}"
         for folder, record in current.items()
     ]
-    departures = {departure for record in current.values() for departure in record["system"]["departures"]}
-    return "\n\n".join([*tables, f"{path} has these scores and the run's {len(departures)} departures from the paper."])
+    return "\n\n".join([*tables, f"{path} has these scores, with the run's {heading(experiment).lower()}."])
 
 
-def _table(folder: Path, record: Record) -> str:
-    whole_clotho = folder.name == "clotho_evaluation" and len(record["per_clip"]) == 1045
+def _stored(experiment: Experiment) -> Iterator[tuple[Path, Record]]:
+    for path in sorted(experiment.folder.glob(f"decode/*/*/{SCORES_FILE}")):
+        try:
+            data = read_unchanged(path, "Run its stage 12 again")
+            yield path.parent, formats.check_version("scores", formats.parse_json(data, path), path)
+        except AacError as error:
+            logger.warning("RESULTS.md leaves out %s", error)
+
+
+def _table(experiment: Experiment, folder: Path, record: Record) -> str:
     system = record["system"]
-    lines = [score_table(record, _PAPER[system["method"]] if whole_clotho else None)]
+    figures = paper.figures(folder.name, len(record["per_clip"]), system["method"])
+    lines = [score_table(record, figures if experiment.compare_with_paper else None)]
     if system["oracle_cider_d"] is not None:
         lines.append(f"Oracle CIDEr-D, with each clip's best candidate: {shown('cider_d', system['oracle_cider_d'])}.")
     if tuning := system["tuning"]:
@@ -62,12 +71,17 @@ def _table(folder: Path, record: Record) -> str:
     return "\n- ".join(lines)
 
 
-def _section(folder: Path, record: Record, root: Path) -> str:
-    report = quote((folder / REPORT_FILE).relative_to(root).as_posix())
-    departures = "\n".join(f"- {_escaped(text)}" for text in [*record["system"]["departures"], _STANDING])
+def _section(experiment: Experiment, folder: Path, record: Record, own_model: str) -> str:
+    system, report = record["system"], quote((folder / REPORT_FILE).relative_to(experiment.folder).as_posix())
+    named = system.get("settings", {}).get("inference_aac_model")
+    weights = f"Weights: {_escaped(named) + ', ' if named else ''}{system['model'][:8]}"
+    weights += "." if system["model"] == own_model else ", which are not those of the last run."
+    notes = "\n".join(
+        f"- {_escaped(text)}" for text in system["departures"] + [paper.STANDING] * experiment.compare_with_paper
+    )
     return (
-        f"## {_escaped(folder.name)}, {_escaped(folder.parent.name)}\n\n{_table(folder, record)}\n"
-        f"- [Listen to the clips]({report})\n\n### Departures from the paper\n\n{departures}"
+        f"## {_escaped(folder.name)}, {_escaped(folder.parent.name)}\n\n{_table(experiment, folder, record)}\n"
+        f"- {weights}\n- [Listen to the clips]({report})\n\n### {heading(experiment)}\n\n{notes}"
     )
 
 

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from espnet2_aac.config import read_yaml
@@ -10,34 +11,64 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.datadir import read_data_dir
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.model_source import ModelSource
-from espnet2_aac.recipe.reranking import CAPTIONS_FILE, Reranking
+from espnet2_aac.recipe.reranking import CAPTIONS_FILE, Reranker, Reranking
 from espnet2_aac.recipe.scoring import Scoring
 from espnet2_aac.scoring.submission import MAX_SYSTEMS, System, write_submission
 
 logger = logging.getLogger(__name__)
 
 
-def check_submission(experiment: Experiment, tags: Sequence[str]) -> list[Experiment]:
-    """The experiments of `tags`, each with the settings of its last run. Raises before anything is decoded."""
+def check_submission(experiment: Experiment, names: Sequence[str]) -> list[Experiment]:
+    """The systems, from `TAG` or `TAG/INFERENCE_TAG`. By default it is this run. Raises before anything is decoded."""
     if not experiment.submission_set or not (experiment.workspace.data(experiment.submission_set) / "wav.scp").exists():
         raise AacError(
             f"there is no set to submit: data/{experiment.submission_set or '<--submission_set>'} is missing. "
             "For Clotho, add the test split to the corpus and run stage 2 again"
         )
-    if len(set(tags)) < len(tags) or len(tags) > MAX_SYSTEMS:
-        raise AacError(f"--submission_tags takes up to {MAX_SYSTEMS} different tags, not {' '.join(tags)}")
+    if len(names) > MAX_SYSTEMS:
+        raise AacError(f"--submission_tags takes up to {MAX_SYSTEMS} systems, not {' '.join(names)}")
     if not re.fullmatch(r"[\w-]+", experiment.submission_label):
         raise AacError("--submission_label must be like Lastname_Institute_task6")
     for path in filter(None, (experiment.submission_template, experiment.submission_report)):
         if not Path(path).is_file():
             raise AacError(f"{path}: no such file")
-    systems = []
-    for plan in (experiment.folder.parent / tag / PLAN_FILE for tag in tags):
-        if not plan.exists():
-            raise AacError(f"{plan.parent}: no such experiment")
-        systems.append(system := Experiment.load(plan))
-        Scoring(system).read(system.test_sets[0])
+    systems = [_system(experiment, name) for name in names] or [experiment]
+    if len(set(map(system_name, systems))) < len(systems):
+        raise AacError(f"--submission_tags names a system twice: {', '.join(map(system_name, systems))}")
+    for system in systems:
+        Scoring(Reranker(system), system.test_sets[0]).read()
     return systems
+
+
+def system_name(system: Experiment) -> str:
+    return f"{system.tag}/{system.inference_tag}"
+
+
+def describe_systems(systems: Sequence[Experiment]) -> Iterator[str]:
+    """What goes in, and what else could."""
+    for number, system in enumerate(systems, 1):
+        others = [f"{system.tag}/{name}" for name in _decodings(system.folder) if name != system.inference_tag]
+        also = f". Also scored: {', '.join(others)}; --submission_tags can name those" if others else ""
+        yield f"System {number}: {system_name(system)} (method {system.inference.method}){also}"
+
+
+def _system(experiment: Experiment, name: str) -> Experiment:
+    """A tag alone has the decoding of its last run, which for this run's tag is this one."""
+    tag, _, decoding = name.partition("/")
+    folder = experiment.folder.parent / tag
+    if not (folder / PLAN_FILE).exists():
+        raise AacError(f"{folder}: no such experiment")
+    system = experiment if tag == experiment.tag else Experiment.load(folder / PLAN_FILE)
+    if decoding not in ("", system.inference_tag):
+        if not (plan := folder / "decode" / decoding / PLAN_FILE).exists():
+            known = ", ".join(_decodings(folder)) or "none"
+            raise AacError(f"{plan.parent}: no such scored decoding; run its stage 12 first. There are: {known}")
+        system = Experiment.load(plan)
+    return replace(system, workdir=experiment.workdir)  # the folder may have been moved since
+
+
+def _decodings(folder: Path) -> list[str]:
+    return sorted(plan.parent.name for plan in folder.glob(f"decode/*/{PLAN_FILE}"))
 
 
 def submit(experiment: Experiment, tags: Sequence[str]) -> Path:
@@ -55,10 +86,10 @@ def submit(experiment: Experiment, tags: Sequence[str]) -> Path:
 
 
 def _describe(experiment: Experiment, name: str) -> System:
-    Reranking(experiment, [name]).require()
+    Reranking(reranker := Reranker(experiment), name).require(editable=[CAPTIONS_FILE])
     trained = ModelSource(experiment).load()
     learnable, frozen = sum(p.numel() for p in trained.model.parameters()), trained.card.encoder.parameters
-    if experiment.trains and not (experiment.pretrain.freeze_encoder and experiment.finetune.freeze_encoder):
+    if experiment.trains and not all(phase.config.freeze_encoder for phase in experiment.phases):
         learnable, frozen = learnable + frozen, 0
-    scores = Scoring(experiment).read(experiment.test_sets[0])
-    return System(experiment.decode_dir(name) / CAPTIONS_FILE, scores, learnable, frozen)
+    scores = Scoring(reranker, experiment.test_sets[0]).read()
+    return System(system_name(experiment), experiment.decode_dir(name) / CAPTIONS_FILE, scores, learnable, frozen)

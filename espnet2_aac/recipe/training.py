@@ -1,163 +1,155 @@
-"""Stages 8 and 9: what `aac_train` is to do, and whether it may go on from what is there."""
+"""Stages 8 and 9: a phase of training, and whether it may go on from what is there."""
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 import yaml
 
-from espnet2_aac.config import Conf, flatten
-from espnet2_aac.errors import AacError, closest
-from espnet2_aac.features.workspace import Workspace
-from espnet2_aac.fileio import formats
+from espnet2_aac.errors import AacError
+from espnet2_aac.features.workspace import encoder_id
 from espnet2_aac.fileio.atomic import write_text
 from espnet2_aac.fileio.fingerprint import digest, file_digest
-from espnet2_aac.model import POSTENCODERS
-from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.mixups import Mixups
-from espnet2_aac.settings.trainer import RESUMABLE_KEYS
-from espnet2_aac.settings.training import TrainConfig
+from espnet2_aac.fileio.output import Output, Piece
+from espnet2_aac.model import DECODERS, LOSSES, POSTENCODERS
+from espnet2_aac.recipe.experiment import Experiment, Phase
+from espnet2_aac.recipe.mixups import mixup_sets
+from espnet2_aac.recipe.model_check import require_current_left_out
+from espnet2_aac.recipe.training_record import TrainingRecord, changes, config_record, read_record
 from espnet2_aac.store.locate import model_digest
-from espnet2_aac.train.examples import collect_examples
+from espnet2_aac.train import AUGMENTATIONS
+from espnet2_aac.train.model_files import MODEL_FILES, model_files
+from espnet2_aac.train.run import TrainingRun
 from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, best_checkpoint, read_summary
 
 logger = logging.getLogger(__name__)
 
-_SETTINGS_FILE = "settings.json"
-_INPUT = "the "  # begins the keys that hold an input's digest, such as "the data"
-# Compared by what they load, so that a checkpoint can be moved.
-_ADDED_KEYS = {"decoder": "bart", "augmentations": []}
-_BY_CONTENT = ("encoder_conf", "tokenizer")
-
 
 @dataclass(frozen=True)
-class Training:
+class Training(Output):
     experiment: Experiment
-    stage: Literal["pretrain", "finetune"]
+    phase: Phase
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.phase.name
 
     @property
     def folder(self) -> Path:
-        return self.experiment.folder / self.stage
+        return self.phase.folder
 
     @property
-    def config(self) -> TrainConfig:
-        return self.experiment.pretrain if self.stage == "pretrain" else self.experiment.finetune
+    def lock(self) -> Path:
+        return self.folder.with_name(f".{self.name}.lock")  # beside it, since the folder may be set aside
 
-    @property
-    def is_needed(self) -> bool:
-        return self.experiment.pretrains if self.stage == "pretrain" else self.experiment.trains
-
-    @property
-    def sets(self) -> list[str]:
-        """With nothing else to pre-train on, the training set serves."""
-        experiment = self.experiment
-        extra = [*experiment.pretrain_sets, *experiment.mixup_sets] if self.stage == "pretrain" else []
-        return extra or [experiment.train_set]
+    @cached_property
+    def run(self) -> TrainingRun:
+        experiment, phase = self.experiment, self.phase
+        sets = [*phase.sets, *(mixup_sets(experiment) if phase.with_mixups else ())]
+        start = str(phase.start.folder) if isinstance(phase.start, Phase) else phase.start
+        return TrainingRun(self.folder, experiment.workspace, phase.config, sets, experiment.valid_set, start)
 
     def check_config(self) -> None:
         """The part of the check that needs no data, so that it can come before any stage."""
-        if self.is_needed:
-            recorded = {key: value for key, value in self._recorded_settings().items() if not key.startswith(_INPUT)}
-            self._refuse_changes(self._config_settings(), recorded)
+        if recorded := read_record(self.folder):
+            self._refuse_changes(recorded, TrainingRecord(self._config, recorded.inputs))
 
-    def pending(self) -> int:
-        """Also writes `train.yaml`, the complete config that `aac_train` is started with."""
-        if not self.is_needed:
-            return 0
-        settings = self._config_settings() | self._input_settings()
-        self._set_aside_if_outdated(settings)
-        self._refuse_changes(settings, self._recorded_settings())
-        summary, best = read_summary(self.folder), best_checkpoint(self.config.trainer.best_model_criterion[0])
-        if summary and summary.max_epoch == settings["max_epoch"] and (self.folder / best).exists():
-            return 0
-        if summary and not (self.folder / CHECKPOINT_FILE).exists():
+    def is_current(self) -> bool:
+        if self._outdated_start():
+            return False
+        if recorded := read_record(self.folder):
+            self._refuse_changes(recorded, self._wanted)
+        summary, options = read_summary(self.folder), self.phase.config.trainer
+        files = (best_checkpoint(options.best_model_criterion[0]), *MODEL_FILES)
+        whole = all((self.folder / name).exists() for name in files) and not model_files(self.folder).changed_files()
+        if summary and summary.max_epoch == options.max_epoch and whole:
+            return True
+        if (self.folder / SUMMARY_FILE).exists() and not (self.folder / CHECKPOINT_FILE).exists():
             raise AacError(f"{self.folder}: cannot be resumed, since its {CHECKPOINT_FILE} is gone. Give a new --tag")
-        (self.folder / SUMMARY_FILE).unlink(missing_ok=True)
-        formats.save("training", self.folder / _SETTINGS_FILE, settings)
-        write_text(self.folder / "train.yaml", yaml.safe_dump(self._train_conf(), sort_keys=False))
-        if self.stage == "pretrain" and "audiocaps_train" not in self.sets:
-            logger.info("No AudioCaps: pre-training uses %s alone", " and ".join(self.sets))
-        return 1
+        return False
 
-    def _train_conf(self) -> Conf:
-        start = self.experiment.pretrained_model or str(self.experiment.folder / "pretrain")
+    def begin(self) -> list[Piece]:
+        if start := self._outdated_start():
+            self.folder.rename(kept := self.folder.with_name(f"{self.name}.from-{start[:8]}"))
+            logger.info(
+                "The phase before has a new best epoch, so %s starts again; the old run is in %s", self.name, kept
+            )
+        (self.folder / SUMMARY_FILE).unlink(missing_ok=True)
+        self._wanted.save(self.folder)
+        write_text(self.folder / "train.yaml", yaml.safe_dump(self._for_aac_train(), sort_keys=False))
+        return [[]]
+
+    def make(self, piece: Piece, device: str) -> None:
+        from espnet2_aac.tasks.aac import AACTask
+
+        AACTask.train(self.run, ngpu=self.experiment.ngpu, resume=True)
+
+    def _for_aac_train(self) -> dict[str, object]:
+        """A config with which that command does what this phase does. We do not read it."""
+        run = self.run
         return {
             "output_dir": str(self.folder),
             "workdir": self.experiment.workdir,
-            "train_set": self.sets,
-            "valid_set": self.experiment.valid_set,
-            "pretrained_model": start if self.stage == "finetune" else None,
+            "train_set": run.train_sets,
+            "valid_set": run.valid_set,
+            "pretrained_model": run.start,
+            **({"left_out": str(run.workspace.left_out_file)} if run.workspace.left_out else {}),
             "resume": True,
-            **self.config.to_conf(),
+            **run.config.to_conf(),
         }
 
-    def _config_settings(self) -> Conf:
-        ignored = {*RESUMABLE_KEYS, *_BY_CONTENT} - {"max_epoch"}
-        conf = {key: value for key, value in self.config.to_conf().items() if key not in ignored}
-        return flatten(conf) | {"sets": [*self.sets, self.experiment.valid_set]}
+    @property
+    def _config(self) -> dict[str, object]:
+        mixups = [f"mixup_{self.experiment.mixup_source}"] if self.phase.with_mixups else []
+        return config_record(self.phase.config, [*self.phase.sets, *mixups, self.experiment.valid_set])
 
-    def _input_settings(self) -> Conf:
-        experiment, workspace = self.experiment, Workspace(Path(self.experiment.workdir), self.config)
-        if self.stage == "pretrain":
-            Mixups(experiment).require()
-        examples = collect_examples(workspace, [*self.sets, experiment.valid_set])
-        settings = {
-            "the encoder": workspace.pretrained.encoder_id,
-            "the embedder": workspace.pretrained.embedder_id,
-            "the postencoder": POSTENCODERS.source_digest(self.config.postencoder),
-            "the tokenizer": file_digest(workspace.pretrained.tokenizer_file),
-            "the data": digest([(example.id, example.digest, example.captions) for example in examples]),
+    @cached_property
+    def _wanted(self) -> TrainingRecord:
+        """Raises unless every input is there."""
+        run, config, workspace = self.run, self.phase.config, self.experiment.workspace
+        if set(self.phase.sets) & workspace.bad_shares.keys():
+            require_current_left_out(self.experiment)
+        examples = [*run.train_examples, *run.valid_examples]
+        if embeddings := workspace.embeddings([*run.train_sets, run.valid_set]):
+            embeddings.require()
+        inputs = {
+            "encoder": encoder_id(workspace.encoder.card),
+            "embedder": workspace.embedder.key if workspace.embedder else None,
+            "postencoder": POSTENCODERS.source_digest(config.postencoder),
+            "decoder": DECODERS.source_digest(config.decoder),
+            **{f"loss term {term.name}": LOSSES.source_digest(term.name) for term in config.loss_terms},
+            **{f"augmentation {name}": AUGMENTATIONS.source_digest(name) for name in config.augmentations},
+            "tokenizer": file_digest(workspace.tokenizer.file),
+            "data": digest([(example.id, example.digest, example.captions) for example in examples]),
         }
-        if self.stage == "pretrain":
-            return settings
-        if experiment.pretrained_model:
-            return settings | {"the --pretrained_model": model_digest(experiment.pretrained_model)}
-        pretraining = Training(experiment, "pretrain")
-        pretraining.check_config()
-        if (summary := read_summary(pretraining.folder)) is None:
-            raise AacError(f"{pretraining.folder}: pre-training has not finished. Run stage 8 first")
-        return settings | {"the start": summary.digest}
+        if parts := config.init_params:
+            inputs["init_param"] = digest([(model_digest(p.model), p.source, p.target, p.excluded) for p in parts])
+        if isinstance(start := self.phase.start, Phase):
+            Training(self.experiment, start).check_config()
+            if (summary := read_summary(start.folder)) is None:
+                raise AacError(f"{start.folder}: has not finished. Run stage {8 if start.start is None else 9} first")
+            inputs["start"] = summary.digest
+        elif start:
+            inputs["--pretrained_model"] = model_digest(start)
+        return TrainingRecord(self._config, inputs)
 
-    def _recorded_settings(self) -> Conf:
-        """Empty until an epoch has finished, since before that there is nothing to lose."""
-        has_work = (self.folder / CHECKPOINT_FILE).exists() or (self.folder / SUMMARY_FILE).exists()
-        path = self.folder / _SETTINGS_FILE
-        return _ADDED_KEYS | formats.load("training", path) if has_work and path.exists() else {}
+    def _outdated_start(self) -> str | None:
+        """Its digest, if the phase before has since been trained further."""
+        wanted, recorded = self._wanted.inputs.get("start"), read_record(self.folder)
+        start = recorded and recorded.inputs.get("start")
+        return start if start and wanted and start != wanted else None
 
-    def _finished_epochs(self) -> int:
-        return max((int(path.stem.removesuffix("epoch")) for path in self.folder.glob("[0-9]*epoch.pth")), default=0)
-
-    def _set_aside_if_outdated(self, settings: Conf) -> None:
-        """Longer pre-training was asked for, so fine-tuning starts again. The old run is kept."""
-        recorded = self._recorded_settings()
-        if "the start" in recorded and recorded["the start"] != settings.get("the start", recorded["the start"]):
-            kept = self.folder.with_name(f"finetune.from-{recorded['the start'][:8]}")
-            self.folder.rename(kept)
-            logger.info("Pre-training has a new best epoch, so fine-tuning starts again; the old run is in %s", kept)
-
-    def _refuse_changes(self, settings: Conf, recorded: Conf) -> None:
-        if not recorded:
+    def _refuse_changes(self, recorded: TrainingRecord, wanted: TrainingRecord) -> None:
+        epochs = [int(path.stem.removesuffix("epoch")) for path in self.folder.glob("[0-9]*epoch.pth")]
+        if not (found := changes(recorded, wanted, max(epochs, default=0))):
             return
-        changes = []
-        for key in recorded | settings:
-            if recorded.get(key) == settings.get(key):
-                continue
-            if key != "max_epoch" or settings[key] < self._finished_epochs():
-                changes.append(_change(key, recorded, settings))
-        if changes:
-            raise AacError(
-                f"{self.folder}: was trained with other settings: {'; '.join(changes)}. Give a new --tag to train "
-                "beside it, or delete that folder. Only more epochs resume a run"
-            )
-
-
-def _change(key: str, recorded: Conf, settings: Conf) -> str:
-    if key.startswith(_INPUT):
-        return f"{key} has changed"
-    if key in recorded:
-        return f"{key} was {recorded[key]} and is now {settings.get(key, 'not set')}"
-    # It may be a slip of the pen: a component's own keys are checked only later, when it is built.
-    group, _, name = key.rpartition(".")
-    siblings = [other.rpartition(".")[2] for other in recorded if other.rpartition(".")[0] == group]
-    return f"{key} is a new key{closest(name, siblings)}"
+        way_out = "Give a new --tag to train beside it"
+        if isinstance(start := self.phase.start, Phase):
+            way_out += f", with --pretrain_tag {start.folder.parent.name} to start from the same pre-training"
+        elif self.experiment.pretrain_tag:
+            way_out = "Give that tag's settings with --pretrain_tag, or drop that option to pre-train beside it"
+        raise AacError(
+            f"{self.folder}: was trained with other settings: {'; '.join(found)}. {way_out}; or delete that folder. "
+            "Only more epochs resume a run"
+        )

@@ -6,13 +6,14 @@ from espnet2_aac.config import Conf, merge, parse_overrides
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.datadir import read_captions
 from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.recipe.mixups import Mixups
 from espnet2_aac.settings.inference import PAPER_WEIGHTS
 from espnet2_aac.settings.training import TrainConfig
 
 
 def variant_of(experiment: Experiment, model: str, method: str) -> Experiment:
     """`model` is full, no_mixup, no_embedding or other_encoder; `method` is sample or beam."""
-    if not experiment.pretrains or not experiment.mixup_sets or experiment.pretrain.embedder is None:
+    if not experiment.has_mixups or experiment.pretrain.embedder is None:
         raise AacError(
             "the ablation starts from a full model: one that is pre-trained here, with mix-ups and an embedder"
         )
@@ -23,7 +24,7 @@ def variant_of(experiment: Experiment, model: str, method: str) -> Experiment:
     decoded = replace(experiment, inference=inference, inference_tag=tag)
     if model == "full":
         return decoded
-    variant = replace(decoded, tag=f"{experiment.tag}_{model}")
+    variant = replace(decoded, tag=f"{experiment.tag}_{model}", pretrain_tag="")
     if model == "no_embedding":
         return _changed(variant, {"embedder": None})
     if model == "other_encoder":
@@ -33,7 +34,7 @@ def variant_of(experiment: Experiment, model: str, method: str) -> Experiment:
     if model != "no_mixup":
         raise AacError(f"unknown variant {model!r}")
     if not experiment.pretrain_sets:  # then on the training set, for as many updates as the mix-ups gave
-        mixups = len(read_captions(experiment.workspace.data(experiment.mixup_sets[0]))) or experiment.mixup_count
+        mixups = len(read_captions(Mixups(experiment).folder)) or experiment.mixup_count
         variant = replace(
             variant, pretrain=replace(variant.pretrain, epoch_clips=variant.pretrain.epoch_clips or mixups)
         )

@@ -35,7 +35,7 @@ _METRIC_KEYS = {_plain(name): name for name in LABELS} | {
     "fluencyerrorrate": "fer",
 }
 _BARE_TEMPLATE: Conf = {
-    "submission": {"label": None},
+    "submission": {"label": None, "name": None},
     "system": {"complexity": dict.fromkeys(("learnable_parameters", "frozen_parameters", "total_parameters"))},
     "results": {"development_testing": dict.fromkeys(LABELS)},
 }
@@ -43,6 +43,7 @@ _BARE_TEMPLATE: Conf = {
 
 @dataclass(frozen=True)
 class System:
+    name: str  # its tag and decoding
     output: Path  # its captions.csv on the submission set
     scores: Record  # on the set that DCASE calls development-testing
     learnable_parameters: int
@@ -84,6 +85,10 @@ def _fill(node: Any, path: tuple[str, ...], label: str, system: System, filled: 
     of_another_split = any(re.search("valid|train", key) for key in keys[:-1])
     if keys in (("submission", "label"), ("label",)):
         node = label
+    elif keys == ("submission", "name"):
+        node = f"{node} ({system.name})" if node else system.name
+    elif keys == ("submission", "abbreviation"):
+        node = f"{str(node or '')[:9]}{label[-1]}"  # it ends in the system's number, within ten characters
     elif keys[-1] in known:
         node = known[keys[-1]]
     elif "results" in keys and keys[-1] in _METRIC_KEYS and not of_another_split:

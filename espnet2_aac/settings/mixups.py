@@ -1,12 +1,10 @@
-"""How many mix-ups there are, and how an LLM is asked for them."""
+"""How an LLM is asked for mix-ups."""
 
 from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from espnet2_aac.validation import settings
-
-PAPER_MIXUPS = 50_000
 
 
 @settings

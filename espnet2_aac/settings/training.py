@@ -10,9 +10,17 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from espnet2_aac.config import Conf, merge, read_config
 from espnet2_aac.errors import AacError, closest
-from espnet2_aac.settings.model import BartConf, ModelConf, full_decoder_conf
+from espnet2_aac.settings.init_param import InitParam
+from espnet2_aac.settings.model import Architecture, BartConf, ModelConf, full_decoder_conf
 from espnet2_aac.settings.trainer import TRAINER_KEYS, TrainerOptions
 from espnet2_aac.validation import build, require, settings
+
+LEARNED_TOKENIZER = "from_captions"
+
+
+@settings
+class TokenizerConf:
+    vocab_size: Annotated[int, Field(ge=260)] = 4000  # at most; every byte has a token
 
 
 @settings
@@ -62,6 +70,7 @@ class TrainConfig:
     decoder: str = "bart"
     decoder_conf: dict[str, Any] = field(default_factory=lambda: asdict(BartConf()))
     tokenizer: str = "facebook/bart-base"
+    tokenizer_conf: dict[str, Any] = field(default_factory=dict)
     embedder: str | None = "instructor"
     embedder_conf: dict[str, Any] = field(default_factory=dict)
     loss_conf: LossConf = LossConf()
@@ -71,11 +80,13 @@ class TrainConfig:
     specaug_conf: SpecAugConf = SpecAugConf()
     augmentations: list[str] = field(default_factory=list)  # after SpecAugment
     augmentations_conf: dict[str, dict[str, Any]] = field(default_factory=dict)
+    init_param: list[str] = field(default_factory=list)  # as ESPnet's: MODEL:FROM:TO:EXCLUDED
     epoch_clips: PositiveInt | None = None  # None: an epoch visits each clip once
     trainer: TrainerOptions = field(default_factory=TrainerOptions)
 
     def __post_init__(self) -> None:
         require(self.freeze_encoder or self.feats_type == "raw", "freeze_encoder: false needs --feats_type raw")
+        _ = self.init_params  # for its check
         require(self.losses.get("info_nce", 1) > 0, "losses: info_nce must be above 0; 'embedder: none' drops it")
         require(self.embedder or "info_nce" not in self.losses, "losses: info_nce needs an embedder")
         for name in self.losses_conf:
@@ -85,6 +96,10 @@ class TrainConfig:
         statistics = [term.statistic for term in self.loss_terms]
         require(0 < len(statistics) == len(set(statistics)), "losses: there must be a term, and no two of one name")
         self.trainer.check_criteria(["acc", "loss", *statistics])
+
+    @property
+    def init_params(self) -> list[InitParam]:
+        return list(map(InitParam.parse, self.init_param))
 
     @property
     def loss_terms(self) -> list[LossTerm]:
@@ -124,11 +139,25 @@ class TrainConfig:
                 raise AacError(f"{where}: unknown key {key!r}{closest(str(key), known)}")
         trainer = TrainerOptions.from_conf({key: conf[key] for key in TRAINER_KEYS if key in conf}, where)
         own = {key: conf[key] for key in cls.own_keys() if key in conf}
-        for key in own.keys() & {"augmentations", "losses"}:  # one name stands for a list, and a list for weights of 1
+        for key in own.keys() & {
+            "augmentations",
+            "init_param",
+            "losses",
+        }:  # one name stands for a list, and a list for weights of 1
             names = own[key] if isinstance(own[key], dict | list) else [own[key]] * (str(own[key]).lower() != "none")
             own[key] = dict.fromkeys(map(str, names), 1) if key == "losses" and isinstance(names, list) else names
         config = build(cls, {"decoder_conf": {}} | own | {"trainer": trainer}, where)
+        if config.tokenizer == LEARNED_TOKENIZER:
+            learned = build(TokenizerConf, config.tokenizer_conf, f"{where}: tokenizer_conf")
+            config = replace(config, tokenizer_conf=asdict(learned))
+        elif config.tokenizer_conf:
+            raise AacError(f"{where}: tokenizer_conf is for 'tokenizer: {LEARNED_TOKENIZER}'")
         return replace(config, decoder_conf=full_decoder_conf(config.decoder, config.decoder_conf, where))
+
+    def architecture(self, **sizes: int | None) -> Architecture:
+        """`sizes` are those that the pretrained parts decide."""
+        names = ("model_conf", "postencoder", "postencoder_conf", "decoder", "decoder_conf")
+        return build(Architecture, {name: getattr(self, name) for name in names} | sizes, "model_conf and decoder_conf")
 
     def to_conf(self) -> Conf:
         conf = asdict(self)
@@ -136,7 +165,9 @@ class TrainConfig:
         return conf | trainer
 
 
-def read_train_conf(path: Path) -> Conf:
+def read_train_conf(path: Path, former: bool = False) -> Conf:
     """With the default components named, so that choosing another one drops their `_conf`."""
-    names = {kind: getattr(TrainConfig, kind) for kind in ("encoder", "postencoder", "decoder", "embedder")}
-    return read_config(path, names | {kind: getattr(TrainerOptions, kind) for kind in ("optim", "scheduler")})
+    names = {
+        kind: getattr(TrainConfig, kind) for kind in ("encoder", "postencoder", "decoder", "tokenizer", "embedder")
+    }
+    return read_config(path, names | {kind: getattr(TrainerOptions, kind) for kind in ("optim", "scheduler")}, former)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt
 
 from espnet2_aac.fileio import formats
+from espnet2_aac.fileio.fingerprint import read_unchanged
 from espnet2_aac.settings.model import Architecture
 from espnet2_aac.validation import build, settings
 
@@ -14,6 +15,7 @@ CARD_FILE = "model.json"
 TOKENIZER_FILE = "tokenizer.json"
 ENCODER_FILE = "encoder.safetensors"
 WEIGHTS_FILE = "model.safetensors"
+WAY_OUT = "Delete it and run the recipe again from stage 8 (10 for a model from elsewhere), which writes it anew"
 
 
 @settings
@@ -26,6 +28,7 @@ class EncoderCard:
     tokens_per_second: Annotated[float, Field(ge=0.01, le=100_000)]  # measured, and rounded up
     parameters: int
     digest: str  # of the settings and weights: equal digests give equal features
+    untrained: bool = False  # some of its parameters were drawn at random
 
 
 @settings
@@ -37,12 +40,26 @@ class EmbedderCard:
 
 
 @settings
+class PhaseCard:
+    """How one phase of training went. It names no path."""
+
+    name: str
+    settings: dict[str, Any]  # its config
+    sets: tuple[str, ...]  # the recorded ones
+    mixups: int
+    updates: int
+    devices: int
+    notes: tuple[str, ...]  # on its data
+
+
+@settings
 class ModelCard:
     architecture: Architecture
     encoder: EncoderCard
     embedder: EmbedderCard | None
     weights: str = WEIGHTS_FILE  # the file that is used unless another is named
-    departures: tuple[str, ...] = ()  # from the paper, in how the model was trained
+    history: tuple[PhaseCard, ...] = ()
+    departures: tuple[str, ...] = ()  # from the paper, in phases of version 1, which kept sentences and no history
     inference: dict[str, Any] = field(default_factory=dict)  # the decoding settings that it was packed with
 
     @property
@@ -60,4 +77,4 @@ def parse_card(data: bytes, where: object) -> ModelCard:
 
 
 def read_card(folder: Path) -> ModelCard:
-    return parse_card((folder / CARD_FILE).read_bytes(), folder / CARD_FILE)
+    return parse_card(read_unchanged(folder / CARD_FILE, WAY_OUT), folder / CARD_FILE)

@@ -1,15 +1,16 @@
 """The captions' tokenizer, stored as one `tokenizer.json`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from espnet2_aac.errors import AacError, first_line
 from espnet2_aac.fileio import hub_layouts
 from espnet2_aac.fileio.assets import Asset
 from espnet2_aac.fileio.hub import fetch, hub_asset
 from espnet2_aac.fileio.hub_tokenizer import load_tokenizer
+from espnet2_aac.settings.model import Vocabulary
 from espnet2_aac.text import normalize_caption
 
 
@@ -20,13 +21,35 @@ def tokenizer_asset(source: str) -> Asset:
 class CaptionTokenizer:
     def __init__(self, definition: str, eos_id: int, pad_id: int) -> None:
         self.definition, self.eos_id, self.pad_id = definition, eos_id, pad_id
-        try:
-            self._tokenizer = Tokenizer.from_str(definition)
-        except Exception as error:  # tokenizers raises nothing more specific
-            raise AacError(f"the model's tokenizer is damaged ({first_line(error)})") from error
+        self._tokenizer = Tokenizer.from_str(definition)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self.vocab_size: int = self._tokenizer.get_vocab_size()
+
+    @classmethod
+    def parse(cls, data: bytes, vocabulary: Vocabulary, where: object) -> Self:
+        """A stored one, which must fit its model."""
+        try:
+            tokenizer = cls(data.decode(), vocabulary.eos_id, vocabulary.pad_id)
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise AacError(f"{where}: the tokenizer is damaged ({first_line(error)})") from error
+        if tokenizer.vocab_size > vocabulary.size:
+            raise AacError(f"{where}: the tokenizer has {tokenizer.vocab_size} tokens, and the model {vocabulary.size}")
+        return tokenizer
+
+    @classmethod
+    def learn(cls, captions: Iterable[str], vocab_size: int) -> Self:
+        """Byte-level BPE with BART's special ids. It spells a word that it has not seen."""
+        tokenizer = Tokenizer(models.BPE())
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=["<s>", "<pad>", "</s>"],
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        tokenizer.train_from_iterator(map(normalize_caption, captions), trainer)
+        return cls(tokenizer.to_str(), eos_id=2, pad_id=1)
 
     @classmethod
     def from_pretrained(cls, source: str) -> Self:

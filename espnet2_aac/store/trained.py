@@ -1,9 +1,9 @@
 """A whole captioning model in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.store.card import ModelCard
@@ -16,6 +16,7 @@ class TrainedModel:
     encoder: nn.Module
     model: CaptionModel
     tokenizer: CaptionTokenizer
+    objective: dict[str, Tensor] = field(default_factory=dict)  # the parameters of loss terms, for the next phase
 
     def to(self, device: str) -> Self:
         self.encoder.to(device)

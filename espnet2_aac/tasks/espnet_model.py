@@ -26,8 +26,7 @@ class ESPnetAACModel(AbsESPnetModel):
         self.encoder = None if config.freeze_encoder else encoder
         self._encoders = [] if encoder is None else [encoder]
         self.objective = Objective(config)
-        offered = {"wave": encoder is not None, "spectrogram": encoder is not None and takes_augment(encoder)}
-        self.augmenter = build_augmenter(config, [place for place, there in offered.items() if there] + ["tokens"])
+        self.augmenter = build_augmenter(config, encoder is not None, encoder is not None and takes_augment(encoder))
 
     def forward(
         self,

@@ -1,6 +1,7 @@
 """Where each augmentation acts: on the wave, on the spectrogram or on the encoder's tokens."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -38,8 +39,9 @@ class Augmenter:
         return reduce(lambda x, function: function(x, *arguments), self.functions[place], x)
 
 
-def build_augmenter(config: TrainConfig, offered: Sequence[str]) -> Augmenter:
-    """An augmentation acts at the first of the `offered` places for which it has a method."""
+def build_augmenter(config: TrainConfig, has_waves: bool, has_spectrograms: bool) -> Augmenter:
+    """An augmentation acts at the first place that the run has, and for which it has a method."""
+    offered = list(itertools.compress(PLACES, (has_waves, has_spectrograms, True)))
     functions: dict[str, list[Callable[..., Tensor]]] = {place: [] for place in PLACES}
     for name, conf in config.augmentation_confs.items():
         augmentation = AUGMENTATIONS.build(name, conf)

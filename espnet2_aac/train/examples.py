@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.features.audio import read_mixtures
+from espnet2_aac.features.audio import Audio
+from espnet2_aac.features.encoder_features import Features
 from espnet2_aac.features.workspace import Workspace
-from espnet2_aac.fileio.ark import read_matrix
-from espnet2_aac.fileio.audio import read_audio
-from espnet2_aac.fileio.datadir import read_captions
 from espnet2_aac.mixup.audio import mix_waves
-from espnet2_aac.mixup.mixups import is_mixup_dir, read_source_set
+from espnet2_aac.mixup.directory import is_mixup_dir
 
 
 @dataclass(frozen=True)
@@ -22,43 +19,38 @@ class Example:
     id: str
     captions: tuple[str, ...]
     digest: str  # of its audio
-    features: str | None = None  # an ark location, or else
-    audio: tuple[Path, ...] = ()  # one file, or the two of a mix-up
+    source: Features | Audio
+    mixed_with: Audio | None = None
 
-    def read(self, sample_rate: int, rng: np.random.Generator | None) -> dict[str, Any]:
+    def read(self, rng: np.random.Generator | None) -> dict[str, Any]:
         """`speech` and `text`. With `rng`, as in training: one caption, and a fresh mixture."""
-        if self.features is not None:
-            speech = read_matrix(self.features)
-        else:
-            speech, *other = (read_audio(path, sample_rate) for path in self.audio)
-            if other:
-                speech = mix_waves(speech, other[0], rng or np.random.default_rng(0))
+        speech = self.source.read()
+        if self.mixed_with is not None:
+            speech = mix_waves(speech, self.mixed_with.read(), rng or np.random.default_rng(0))
         text = self.captions if rng is None else (self.captions[rng.integers(len(self.captions))],)
         return {"speech": speech, "text": text}
 
 
 def collect_examples(workspace: Workspace, sets: Sequence[str]) -> list[Example]:
-    """Raises unless all that the sets need has been dumped, with the workspace's settings."""
-    examples = [example for name in sets for example in _examples_of(workspace, name)]
-    captions = (caption for example in examples for caption in example.captions)
-    if workspace.config.embedder is not None and (missing := workspace.embeddings.missing(captions)):
-        raise AacError(
-            f"{workspace.embeddings.folder}: {len(missing)} captions are not embedded, such as {missing[0]!r}. "
-            "Run stage 5 (7 for mix-ups) first"
-        )
-    return examples
+    """Raises unless the sets have been dumped, with the workspace's settings."""
+    return [example for name in sets for example in _examples_of(workspace, name)]
 
 
 def _examples_of(workspace: Workspace, name: str) -> list[Example]:
     data = workspace.data(name)
-    captions = {key: tuple(texts) for key, texts in read_captions(data).items()}
+    captions = workspace.captions(name) if data.exists() else {}
     if not captions:
         raise AacError(f"{data}: no captions to train or validate on. Has stage 2 (6 for mix-ups) run?")
-    if workspace.config.feats_type == "dumped":
-        clips, locations = workspace.audio(name).clips, workspace.existing_features(name).locations()
-        return [Example(key, captions[key], clip.digest, features=locations[key]) for key, clip in clips.items()]
-    if is_mixup_dir(data):
-        mixtures = read_mixtures(data, workspace.audio(read_source_set(data)).clips)
-        return [Example(key, captions[key], a.digest + b.digest, audio=(a.path, b.path)) for key, a, b in mixtures]
-    clips = workspace.audio(name).clips
-    return [Example(key, captions[key], clip.digest, audio=(clip.path,)) for key, clip in clips.items()]
+
+    def example(key: str, digest: str, source: Features | Audio, mixed_with: Audio | None = None) -> Example:
+        if key not in captions:
+            raise AacError(f"{data / 'captions'}: has no caption of {key!r}; delete it and run stage 6 again")
+        return Example(key, captions[key], digest, source, mixed_with)
+
+    is_raw = workspace.config.feats_type == "raw"
+    if is_raw and is_mixup_dir(data):
+        mixtures = workspace.mixed(name).items.values()
+        return [example(m.id, m.first.digest + m.second.digest, m.first, m.second) for m in mixtures]
+    clips, left_out = workspace.audio(name).clips, workspace.left_out.get(name, {})
+    sources = clips if is_raw else workspace.features(name).features
+    return [example(key, clip.digest, sources[key]) for key, clip in clips.items() if key not in left_out]

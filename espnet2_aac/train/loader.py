@@ -26,7 +26,6 @@ class Loader(AbsIterFactory):
     examples: Sequence[Example]
     plan: EpochPlan
     train: bool
-    sample_rate: int
     preprocess: Callable[[str, dict[str, Any]], dict[str, Any]]
     collate: Callable[[Sequence[Item]], Batch]
     seed: int = 0
@@ -64,5 +63,5 @@ class Loader(AbsIterFactory):
         for index in indices:
             example = self.examples[index]
             rng = np.random.default_rng([self.seed, epoch, index, 1]) if self.train else None
-            items.append((example.id, self.preprocess(example.id, example.read(self.sample_rate, rng))))
+            items.append((example.id, self.preprocess(example.id, example.read(rng))))
         return self.collate(items)

@@ -1,6 +1,6 @@
 """From examples to the tensors of a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,20 +9,20 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from espnet2_aac.encoders.base import pad
-from espnet2_aac.features.embeddings import EmbeddingCache
 from espnet2_aac.store.tokenizer import CaptionTokenizer
+from espnet2_aac.text import normalize_caption
 
 type Item = tuple[str, dict[str, Any]]
 type Batch = tuple[list[str], dict[str, Tensor]]
 
 
 def preprocess(
-    tokenizer: CaptionTokenizer, embeddings: EmbeddingCache | None, _uid: str, data: dict[str, Any]
+    tokenizer: CaptionTokenizer, embeddings: Mapping[str, np.ndarray] | None, _uid: str, data: dict[str, Any]
 ) -> dict[str, Any]:
     """Captions become tokens. The InfoNCE target is the embedding of the first, the drawn one in training."""
     processed = {"speech": data["speech"], "text": [tokenizer.encode(caption) for caption in data["text"]]}
     if embeddings is not None:
-        processed["embedding"] = embeddings[data["text"][0]]
+        processed["embedding"] = embeddings[normalize_caption(data["text"][0])]
     return processed
 
 

@@ -1,7 +1,7 @@
 """`summary.json`, the last file that a training run writes."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from espnet2_aac.fileio import formats
@@ -28,5 +28,5 @@ class Summary:
 
 def read_summary(folder: Path) -> Summary | None:
     """None unless the run has finished."""
-    path = folder / SUMMARY_FILE
-    return Summary(**formats.load("training", path)) if path.exists() else None
+    stored = formats.load_if_whole("training", folder / SUMMARY_FILE)
+    return Summary(**stored) if stored and stored.keys() == {field.name for field in fields(Summary)} else None

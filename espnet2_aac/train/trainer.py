@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from espnet2.torch_utils.set_all_random_seed import set_all_random_seed
@@ -16,7 +15,7 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.fileio import formats
 from espnet2_aac.fileio.atomic import atomic_open, link
 from espnet2_aac.fileio.fingerprint import digest, file_digest
-from espnet2_aac.fileio.weights import load_strictly, load_torch_file
+from espnet2_aac.fileio.weights import load_checkpoint, load_strictly
 from espnet2_aac.train.optimizer import WarmupLinearDecay
 from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, Summary, best_checkpoint
 
@@ -67,12 +66,15 @@ def _atomic_saves() -> Iterator[None]:
         with atomic_open(path) as stream:
             save(formats.versioned("checkpoint", content) if path.name == CHECKPOINT_FILE else content, stream)
 
-    with mock.patch.object(torch, "save", save_atomically):
+    torch.save = save_atomically  # type: ignore[assignment]
+    try:
         yield
+    finally:
+        torch.save = save
 
 
 def _read_checkpoint(path: Path) -> tuple[dict[str, torch.Tensor], Reporter]:
-    checkpoint, reporter = formats.check_version("checkpoint", load_torch_file(path), path), Reporter()
+    checkpoint, reporter = formats.check_version("checkpoint", load_checkpoint(path), path), Reporter()
     reporter.load_state_dict(checkpoint["reporter"])
     return checkpoint["model"], reporter
 
@@ -101,4 +103,5 @@ def _write_summary(folder: Path, criterion: list[str], max_epoch: int) -> None:
         for _, stats in sorted(reporter.stats.items())
     ]
     best = reporter.get_best_epoch(*criterion)
-    Summary(max_epoch, best, file_digest(folder / f"{best}epoch.pth"), history).save(folder)
+    load_checkpoint(path := folder / f"{best}epoch.pth")  # so that no digest vouches for a damaged file
+    Summary(max_epoch, best, file_digest(path), history).save(folder)

@@ -118,11 +118,11 @@ class Benchmark:
         encoder, config = self.beats_pair()[0], TrainConfig.from_conf({}, "the defaults")
 
         from espnet2_aac.fileio.ark import append_matrix, read_matrix
-        from espnet2_aac.tasks.aac import build_optimizer
         from espnet2_aac.tasks.espnet_model import ESPnetAACModel
+        from espnet2_aac.tasks.optimizers import build_optimizer
 
         with (self.scratch / "feats.ark").open("wb") as ark:
-            offset = append_matrix(
+            offset, checksum = append_matrix(
                 ark, "clip", extract_features(encoder, [self.wave])[0].cpu().numpy(), config.feats_bits
             )
         texts = [torch.randint(4, 50000, (length,), device=self.device) for length in (10, 12, 14, 20)]
@@ -143,7 +143,7 @@ class Benchmark:
 
         @torch.enable_grad()
         def ours():
-            features = [torch.from_numpy(read_matrix(f"{ark.name}:{offset}")).to(self.device) for _ in texts]
+            features = [torch.from_numpy(read_matrix(f"{ark.name}:{offset}", checksum)).to(self.device) for _ in texts]
             step(wrapper(*pad(features), *pad(texts), torch.arange(4), embeddings)[0].sum(), optimizers[0])
 
         @torch.enable_grad()

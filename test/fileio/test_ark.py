@@ -11,7 +11,7 @@ def test_matrices_are_kaldis_and_as_exact_as_their_bits(tmp_path, bits, toleranc
     matrix, path = np.random.default_rng(0).normal(size=(100, 20)).astype(np.float32), tmp_path / "a, b:c.ark"
     with path.open("wb") as ark:
         offsets = [append_matrix(ark, key, matrix * sign, bits) for key, sign in (("é", -1), ("b", 1))]
-    np.testing.assert_allclose(read_matrix(f"{path}:{offsets[1]}"), matrix, atol=tolerance, rtol=0)
+    np.testing.assert_allclose(read_matrix(f"{path}:{offsets[1][0]}", offsets[1][1]), matrix, atol=tolerance, rtol=0)
     assert [key for key, _ in kaldiio.load_ark(str(path))] == ["é", "b"]
     assert path.stat().st_size == pytest.approx(2 * matrix.size * bits / 8, abs=60)
 

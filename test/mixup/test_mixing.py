@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.datadir import Clip
 from espnet2_aac.mixup.audio import mix_waves
-from espnet2_aac.mixup.mixups import Mixup
+from espnet2_aac.mixup.directory import Mixup
 from espnet2_aac.mixup.pairs import Pairs
 from espnet2_aac.mixup.published import read_published
 

@@ -6,7 +6,6 @@ import torch
 from espnet2_aac.config import read_config
 from espnet2_aac.encoders.base import pad
 from espnet2_aac.errors import AacError
-from espnet2_aac.features.pretrained import architecture_of
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.model.layers import Encoded
 from espnet2_aac.model.losses import Forward, info_nce
@@ -18,7 +17,7 @@ from test.support import tiny
 
 def test_the_default_config_builds_the_papers_parameters_and_starts_as_bart_does():
     config = TrainConfig.from_conf(read_config(tiny.ROOT / "egs2/clotho/aac1/conf/train.yaml"), "train.yaml")
-    model = CaptionModel(architecture_of(config))
+    model = CaptionModel(config.architecture())
     assert sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad) == 121_905_753
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear | torch.nn.Embedding):

@@ -5,7 +5,6 @@ import io
 import shutil
 import zipfile
 from collections import namedtuple
-from functools import partial
 
 import pytest
 import yaml
@@ -15,10 +14,7 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.recipe import disk, results
 from espnet2_aac.recipe.experiment import PLAN_FILE
 from espnet2_aac.recipe.preflight import Preflight
-from espnet2_aac.recipe.scoring import Scoring
-from espnet2_aac.recipe.steps import build_step
 from espnet2_aac.recipe.submitting import check_submission, submit
-from espnet2_aac.recipe.variants import variant_of
 from espnet2_aac.store.load import load_model
 from espnet2_aac.train.summary import read_summary
 
@@ -67,7 +63,8 @@ def test_stage_1_warns_of_metrics_and_refuses_those_asked_for(work, monkeypatch,
 
 
 def test_results_state_versions_and_every_departure(work):
-    printed = results.write_results(work.experiment())
+    work.run(compare_with_paper="true")
+    printed = results.write_results(work.experiment(compare_with_paper="true"))
     text = (work.exp / "RESULTS.md").read_text()
     assert "CIDEr-D" in printed and "Paper" not in printed
     for expected in (
@@ -86,10 +83,23 @@ def test_results_state_versions_and_every_departure(work):
         assert expected in text
 
 
+def test_outside_the_papers_recipe_results_state_settings_and_notes_and_keep_every_decoding(work):
+    work.run(inference_aac_model="checkpoint.pth", inference_tag="last")
+    results.write_results(work.experiment())
+    text = (work.exp / "RESULTS.md").read_text()
+    assert "paper" not in text and "AudioCaps" not in text
+    for expected in "width 16", "6 updates on 12 mix-ups", "joined by a rule", "untrained", "candidates 8":
+        assert expected in text
+    assert "## synth_test, decode" in text and "## synth_test, last" in text and "Weights: checkpoint.pth" in text
+
+
 def test_the_papers_figures_stand_beside_the_whole_evaluation_split_only(finished, tmp_path):
-    record = Scoring(finished.experiment()).read("synth_test")
-    assert "50.6" not in results._table(tmp_path / "clotho_evaluation", record | {"cider_d": 0})
-    assert "| 50.6 " in results._table(tmp_path / "clotho_evaluation", record | {"per_clip": range(1045)})
+    record, folder = finished.output("score").read() | {"cider_d": 0}, tmp_path / "clotho_evaluation"
+    whole, reproducing = record | {"per_clip": range(1045)}, finished.experiment(compare_with_paper="true")
+    assert "| 50.6 " in results._table(reproducing, folder, whole)
+    assert "| 50.6 " not in results._table(reproducing, folder, record) + results._table(
+        finished.experiment(), folder, whole
+    )
 
 
 def test_a_submission_has_each_systems_output_and_its_filled_template(work, tmp_path):
@@ -103,28 +113,32 @@ def test_a_submission_has_each_systems_output_and_its_filled_template(work, tmp_
     }
     second = {"tag": "beam", "inference_aac_model": str(work.exp / "model.zip"), "inference_args": "--method beam"}
     work.run(**second)
-    for system in work.experiment(), work.experiment(**second):
-        system.save(system.folder / PLAN_FILE)
-        for name in "format_for_decoding", "decode", "rerank":
-            build_step(name, system, ["blind"]).run()
+    third = {"inference_tag": "short", "inference_args": "--method beam --beam_conf max_length=7"}
+    work.run(**third)
+    for changes in third, {}, second:
+        work.experiment(**changes).save(work.experiment(**changes).folder / PLAN_FILE)
+        work.run("format_for_decoding", "rerank", sets=["blind"], **changes)
 
     experiment = work.experiment(**options, submission_report=str(tmp_path / "report.pdf"))
-    with zipfile.ZipFile(submit(experiment, ["tiny", "beam"])) as package:
-        assert len(package.namelist()) == 5 and package.read("task6/Name_Lab_task6.technical_report.pdf") == b"%PDF"
+    with zipfile.ZipFile(submit(experiment, ["tiny", "beam", "tiny/short"])) as package:
+        assert len(package.namelist()) == 7 and package.read("task6/Name_Lab_task6.technical_report.pdf") == b"%PDF"
         rows = list(
             csv.DictReader(io.StringIO(package.read("task6/Name_Lab_task6_2/Name_Lab_task6_2.output.csv").decode()))
         )
+        named = package.read("task6/Name_Lab_task6_3/Name_Lab_task6_3.output.csv")
+        assert named == (work.exp / "decode/short/blind/captions.csv").read_bytes()
+        assert b"name: My system (tiny/short)" in package.read("task6/Name_Lab_task6_3/Name_Lab_task6_3.meta.yaml")
         meta = yaml.safe_load(package.read("task6/Name_Lab_task6_1/Name_Lab_task6_1.meta.yaml"))
     assert [row["file_name"] for row in rows] == [f"synth_valid-0000{i}.flac" for i in range(6)]
     trained = load_model(work.exp, allow_import=True)
     learnable, frozen = (sum(p.numel() for p in part.parameters()) for part in (trained.model, trained.encoder))
     assert meta["submission"] == {
         "label": "Name_Lab_task6_1",
-        "name": "My system",
+        "name": "My system (tiny/decode)",
         "authors": [{"lastname": "Example"}],
     }
     assert meta["system"]["complexity"] == {"learnable_parameters": learnable, "total_parameters": learnable + frozen}
-    cider = round(Scoring(experiment).read("synth_test")["cider_d"], 4)
+    cider = round(work.output("score").read()["cider_d"], 4)
     assert meta["results"] == {
         "development_testing": {"CIDEr": cider, "SPIDEr-FL": None, "remark": "kept"},
         "development_validation": {"CIDEr": 0.5},
@@ -134,9 +148,6 @@ def test_a_submission_has_each_systems_output_and_its_filled_template(work, tmp_
 
 
 def test_the_ablation_shares_dumps_matches_updates_and_marks_rows_that_did_not_run(work):
-    def variant(model, method):
-        return variant_of(work.experiment(), model, method)
-
     runs = [
         ("full", "sample"),
         ("full", "beam"),
@@ -144,7 +155,7 @@ def test_the_ablation_shares_dumps_matches_updates_and_marks_rows_that_did_not_r
         ("no_mixup", "beam"),
         ("no_embedding", "beam"),
     ]
-    done = [work.run(last="decode", experiment=partial(variant, *run)) for run in runs]
+    done = [work.run(last="decode", variant=":".join(run)) for run in runs]
     trained = ["check_model", "pretrain", "finetune", "decode"]
     assert done == [[], ["decode"], trained, ["decode"], trained]
     full, without = (
@@ -157,9 +168,25 @@ def test_the_ablation_shares_dumps_matches_updates_and_marks_rows_that_did_not_r
     )
     assert "train.loss_infonce" not in read_summary(work.root / "exp/tiny_no_embedding/finetune").history[0]
     with pytest.raises(AacError, match="encoder reranking is not possible"):
-        work.run("decode", experiment=partial(variant, "no_embedding", "sample"))
+        work.run("decode", variant="no_embedding:sample")
 
-    build_step("ablation", work.experiment()).run()
+    work.run("ablation")
     table = (work.exp / "ABLATION.md").read_text()
     assert table.count("\n| ") == 12 and table.count("| not run") == 2 and "same number of updates" in table
-    assert build_step("ablation", work.experiment()).pending() == 0
+    assert work.run("ablation") == []
+
+    # Each row has the score that stage 12 gives the same model and decoding.
+    rows = {cells[0]: cells for line in table.splitlines() if (cells := [c.strip() for c in line.split("|")[1:-1]])}
+    column, seen = rows["System"].index("CIDEr-D"), set()
+    for name, variant, decoding in [
+        ("Full model", None, "--tune_rerank true"),
+        ("Decoder reranking only", None, "--rerank_conf encoder=0"),
+        ("Encoder reranking only", None, "--rerank_conf decoder=0"),
+        ("Beam search", "full:beam", ""),
+        ("No mix-ups, beam search", "no_mixup:beam", ""),
+        ("No embedding loss, beam search", "no_embedding:beam", ""),
+    ]:
+        work.run("decode", **(options := {"variant": variant or "", "inference_args": decoding}))
+        seen.add(expected := f"{100 * work.output('score', **options).read()['cider_d']:.1f}")
+        assert rows[name][column].split()[0] == expected, name
+    assert len(seen) >= 4

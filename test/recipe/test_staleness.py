@@ -3,12 +3,12 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.datadir import read_mapping
-from espnet2_aac.recipe.training import Training
 from espnet2_aac.train.summary import read_summary
 from test.support import toy
 from test.support.tiny import write_noise
@@ -33,11 +33,11 @@ AFTER_TRAINING = ["pretrain", "finetune", "decode", "rerank", "score"]
         ),
         (
             {"tag": "new", "aac_args": "--embedder_conf size=8"},
-            ["check_model", "embed_captions", "embed_mixup_captions", *AFTER_TRAINING],
+            ["load_parts", "check_model", "embed_captions", "embed_mixup_captions", *AFTER_TRAINING],
         ),
         (
             {"tag": "new", "aac_args": "--encoder_conf layer=2"},
-            ["check_model", "dump_features", "dump_mixup_features", *AFTER_TRAINING],
+            ["load_parts", "check_model", "dump_features", "dump_mixup_features", *AFTER_TRAINING],
         ),
     ],
 )
@@ -48,7 +48,7 @@ def test_a_changed_setting(work, changes, redone):
 
 def test_dumps_of_two_encoders_lie_side_by_side(work):
     other = "--encoder test.support.toy:FrameEncoder --model_conf downsample_stride=3"
-    assert work.run(tag="other", aac_args=other)[:3] == ["format_audio", "check_model", "dump_features"]
+    assert work.run(tag="other", aac_args=other)[:4] == ["load_parts", "format_audio", "check_model", "dump_features"]
     assert (
         sorted(os.listdir(work.root / "dump/raw")) == ["16000", "8000"]
         and len(os.listdir(work.root / "dump/feats")) == 2
@@ -74,7 +74,7 @@ def test_changed_training_settings_stop_the_run_and_keep_the_model(work):
 def test_training_rebuilds_the_record_of_a_pretrained_part_that_is_gone(work, part):
     [record] = work.root.glob(f"downloads/models/{part}-*")
     shutil.rmtree(record)
-    assert work.run("pretrain", "pretrain", tag="again") == ["pretrain"]
+    assert work.run("pretrain", "pretrain", tag="again") == ["load_parts", "pretrain"]
 
 
 def test_a_higher_max_epoch_resumes_and_an_outdated_fine_tuning_is_kept(work):
@@ -86,7 +86,7 @@ def test_a_higher_max_epoch_resumes_and_an_outdated_fine_tuning_is_kept(work):
 
 
 def test_a_mistyped_max_epoch_can_be_taken_back_and_a_lost_checkpoint_overwrites_nothing(work):
-    assert Training(work.experiment(finetune_args="--max_epoch 400"), "finetune").pending()
+    work.output("finetune", finetune_args="--max_epoch 400").begin()
     assert work.run() == ["finetune"]
     (work.exp / "finetune/checkpoint.pth").unlink()
     with pytest.raises(AacError, match="cannot be resumed"):
@@ -96,20 +96,26 @@ def test_a_mistyped_max_epoch_can_be_taken_back_and_a_lost_checkpoint_overwrites
 
 def test_experiments_with_other_mixups_keep_each_others_dumps(work):
     work.run(last="embed_mixup_captions", tag="new", mixup_count="20")
-    assert work.run() == ["mixups"]
+    assert work.run() == [] == work.run(last="embed_mixup_captions", tag="new", mixup_count="20")
+    assert sorted(len(read_mapping(path)) for path in work.root.glob("dump/feats/*/mixup_rule*/feats.scp")) == [12, 20]
+    assert sum(path.read_text().count("\n") for path in work.root.glob("dump/feats/*/mixup*/shards/*.jsonl")) == 20
 
 
 def test_a_metric_that_failed_is_tried_again(work, monkeypatch):
     monkeypatch.setenv("AAC_JAVA", "no-java")
     assert (work.run(metrics=""), work.run(metrics="")) == (["score"], [])
-    scores = json.loads((work.decoded / "scores.json").read_text())
+    scores, fingerprint = (
+        json.loads((work.decoded / "scores.json").read_text()),
+        work.output("score", metrics="").fingerprint,
+    )
     scores["not_computed"]["cider_d"] = "out of memory"
     (work.decoded / "scores.json").write_text(json.dumps(scores))
+    fingerprint.write()
     assert work.run(metrics="") == ["score"]
 
 
 def test_a_mixup_caption_that_is_too_long_is_refused_before_its_dump(work):
-    with pytest.raises(AacError, match="mixup_rule: a caption of mix-.* the decoder takes 18"):
+    with pytest.raises(AacError, match="mixup_rule-.*: a caption of mix-.* the decoder takes 18"):
         work.run(last="mixups", tag="new", mixup_count="20", aac_args="--decoder_conf max_tokens=18")
 
 
@@ -160,7 +166,7 @@ def test_only_a_missing_shard_is_computed_again(work):
 
 def test_the_number_of_jobs_does_not_change_the_result(finished, tmp_path):
     other = Work.create(tmp_path / "work", tmp_path)
-    other.run(last="rerank", jobs=4)
+    replace(other, jobs=4).run(last="rerank")
     assert (other.decoded / "ranked.jsonl").read_text() == (finished.decoded / "ranked.jsonl").read_text()
 
 
@@ -178,9 +184,14 @@ def test_every_bad_clip_is_named_at_once_and_the_longest_is_tried_before_the_dum
 
 
 def test_tuning_reports_its_gain_and_is_refused_on_a_test_set(work):
-    work.run(inference_args="--tune_rerank true --rerank_conf consensus=0.1")
+    work.run(inference_args="--tune_rerank true --rerank_conf decoder=5 consensus=0.1")
     tuning = json.loads((work.decoded / "rerank.json").read_text())["tuning"]
-    assert sum(tuning["weights"].values()) == pytest.approx(1) and tuning["score"] <= tuning["oracle_score"]
+    for name, weights in ("score", tuning["weights"]), ("untuned_score", {"decoder": 5, "consensus": 0.1}):
+        options = {"inference_args": f"--rerank_conf '{json.dumps(weights)}'", "score_valid": "true"}
+        assert work.run(**options) == ["rerank", "score"]
+        scores = json.loads((work.decoded.parent / "synth_valid/scores.json").read_text())
+        assert tuning[name] == pytest.approx(scores["cider_d"])
+    assert tuning["untuned_score"] < tuning["score"] <= tuning["oracle_score"] == scores["system"]["oracle_cider_d"]
     shutil.copytree(work.root / "data/synth_test", work.root / "data/renamed")
     for name in "synth_test", "renamed":
         with pytest.raises(AacError, match=f"not tuned on {name}, since it is a test set"):

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.train.departures import departures_in_settings
+from espnet2_aac.recipe.paper import in_settings
 from test.support import shell, tiny
 
 
@@ -114,14 +114,15 @@ def test_the_command_line_wins_over_a_config_which_wins_over_the_recipe_and_noth
     assert not list(tmp_path.rglob("ran")) and not (tiny.ROOT / "egs2/synth/aac1/ran").exists()
 
 
-def test_a_second_run_waits_for_the_first_and_a_dead_run_leaves_no_lock(tmp_path):
+def test_a_second_run_waits_for_the_firsts_data_and_a_dead_run_leaves_no_lock(tmp_path):
     command = shell.recipe("synth", workdir=tmp_path, stage=2, stop_stage=2)
     with subprocess.Popen(
-        ["flock", "--no-fork", tmp_path / ".lock", "sh", "-c", "echo; exec sleep 100"], stdout=subprocess.PIPE
+        ["flock", "--no-fork", tmp_path / ".data.lock", "sh", "-c", "echo; exec sleep 100"], stdout=subprocess.PIPE
     ) as first:
         first.stdout.readline()
         with subprocess.Popen(command, env=shell.environment(), stderr=subprocess.PIPE, text=True) as second:
-            assert "Another run is using" in second.stderr.readline() and not (tmp_path / "exp").exists()
+            assert "Another run is making data" in second.stderr.readline() + second.stderr.readline()
+            assert not (tmp_path / "data").exists()
             first.kill()
             second.communicate()
     assert second.returncode == 0 and (tmp_path / "data/synth_test/wav.scp").exists()
@@ -131,7 +132,6 @@ def test_every_shipped_config_loads_and_builds(tmp_path):
     import torch
 
     from espnet2_aac.encoders import ENCODERS
-    from espnet2_aac.features.pretrained import architecture_of
     from espnet2_aac.model.caption_model import CaptionModel
     from espnet2_aac.recipe.variants import variant_of
     from espnet2_aac.validation import check_arguments
@@ -148,13 +148,13 @@ def test_every_shipped_config_loads_and_builds(tmp_path):
         )
         plan = Experiment.load(tmp_path / f"exp/{number}/experiment.json")
         for config in {
-            "config": [plan, *[variant_of(plan, "other_encoder", "beam") for _ in plan.mixup_sets]],
+            "config": [plan, *[variant_of(plan, "other_encoder", "beam") for _ in range(plan.has_mixups)]],
             "aac_config": [plan],
         }.get(option, []):
             check_arguments(ENCODERS.get_class(config.pretrain.encoder), config.pretrain.encoder_conf, str(path))
             with torch.device("meta"):
-                CaptionModel(architecture_of(config.pretrain))
+                CaptionModel(config.pretrain.architecture())
     paper = Experiment.load(
         tmp_path / f"exp/{paths.index(tiny.ROOT / 'egs2/clotho/aac1/conf/paper.conf')}/experiment.json"
     )
-    assert departures_in_settings(paper.pretrain, False) == departures_in_settings(paper.finetune, True) == []
+    assert [text for phase in paper.phases for text in in_settings(phase.config.to_conf(), phase.name)] == []

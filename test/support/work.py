@@ -5,22 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from espnet2_aac.corpora.synth import prepare_synth
+from espnet2_aac.fileio.output import bring_up_to_date
 from espnet2_aac.recipe.configure import configure
-from espnet2_aac.recipe.steps import build_step
-from espnet2_aac.recipe.training import Training
+from espnet2_aac.recipe.step_table import STEPS
 from test.support import tiny
 
-STEPS = (
-    "format_audio", "check_model", "dump_features", "embed_captions", "mixups", "mix_audio", "dump_mixup_features",
-    "embed_mixup_captions", "pretrain", "finetune", "import_model", "format_for_decoding", "decode", "rerank", "score",
-    "pack",
-)  # fmt: skip
+ORDER = [name for name, step in STEPS.items() if step.stage]
 
 
 @dataclass
 class Work:
     root: Path
     options: dict
+    jobs: int = 1
 
     @classmethod
     def create(cls, root, configs):
@@ -35,27 +32,26 @@ class Work:
     def experiment(self, **changes):
         return configure(self.options | {"workdir": str(self.root)} | changes)
 
-    def run(self, first="format_audio", last="score", *, experiment=None, jobs=1, **changes):
-        """Returns the steps that had work."""
-        from espnet2_aac.tasks.aac import AACTask
+    def run(self, first="format_audio", last="score", *, sets=(), **changes):
+        """Returns the steps that had work for a job."""
+        names = [first] if first == "ablation" else ORDER[ORDER.index(first) : ORDER.index(last) + 1]
+        names = ["load_parts"] * ((STEPS[first].stage or 12) <= 9) + names
+        return [name for name in names if self._run_step(name, sets, changes)]
 
-        done = []
-        for name in STEPS[STEPS.index(first) : STEPS.index(last) + 1]:
+    def _run_step(self, name, sets, changes):
+        def outputs():  # as in a new process, with nothing cached
+            return STEPS[name].outputs(self.experiment(**changes), *sets)
 
-            def fresh(name=name):  # as in a new process, with nothing cached
-                current = experiment() if experiment else self.experiment(**changes)
-                return Training(current, name) if name in ("pretrain", "finetune") else build_step(name, current)
+        def run_jobs(work, _):
+            for job in range(self.jobs):
+                own = outputs()
+                for index, piece in work[job :: self.jobs]:
+                    own[index].make(piece, "cpu")
 
-            if not (step := fresh()).pending():
-                continue
-            done.append(name)
-            if isinstance(step, Training):
-                AACTask.main(cmd=["--config", str(step.folder / "train.yaml")])
-            else:
-                for job in range(1, jobs + 1):
-                    fresh().run(job, jobs)
-            assert fresh().pending() == 0
-        return done
+        return bring_up_to_date(outputs, run_jobs)
+
+    def output(self, step, **changes):
+        return STEPS[step].outputs(self.experiment(**changes))[0]
 
     @property
     def exp(self):

@@ -84,7 +84,7 @@ def test_specaugment_has_the_papers_widths():
 
 def test_the_token_grid_is_masked_by_whole_bands_and_steps_of_each_clips_own_length():
     torch.manual_seed(0)
-    augmenter = build_augmenter(TrainConfig(specaug_conf=SpecAugConf(freq_masks=1, time_masks=1)), ["tokens"])
+    augmenter = build_augmenter(TrainConfig(specaug_conf=SpecAugConf(freq_masks=1, time_masks=1)), False, False)
     lengths = torch.tensor([400, 1600])
     grids = (
         torch.stack([augmenter.tokens(torch.ones(2, 1600, 1), lengths, 8)[0][0, :400].view(50, 8) for _ in range(300)])

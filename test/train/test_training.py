@@ -1,6 +1,3 @@
-import subprocess
-import sys
-import textwrap
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,20 +6,19 @@ import torch
 import yaml
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.recipe.training import Training
 from espnet2_aac.store.load import load_model
-from espnet2_aac.tasks.aac import AACTask
+from espnet2_aac.tasks.aac import AACTask, Arguments
 from espnet2_aac.tasks.espnet_model import ESPnetAACModel
-from espnet2_aac.tasks.options import parse_arguments
 from espnet2_aac.train import trainer
 from espnet2_aac.train.summary import read_summary
-from test.support import shell
+from test.support.ranks import TwoCpus
 
 ONE_DEVICE = SimpleNamespace(distributed=False, dist_rank=None)
 
 
-def arguments(work, stage="finetune", tag="tiny"):
-    return parse_arguments(AACTask.get_parser(), ["--config", str(work.root / "exp" / tag / stage / "train.yaml")])
+def arguments(work, stage="finetune", **changes):
+    run = work.output(stage, **changes).run
+    return Arguments(run, **run.config.to_conf())
 
 
 def weights(folder, name="valid.acc.best.pth"):
@@ -43,7 +39,7 @@ def test_batches_and_drawn_captions_differ_between_epochs_but_not_between_runs(f
     loader = AACTask.build_iter_factory(arguments(finished), ONE_DEVICE, "train")
     (batches, first), (other_batches, second), (same_batches, again) = (epoch_of(loader, epoch) for epoch in (1, 2, 1))
     workspace = finished.experiment().workspace
-    tokenizer = workspace.pretrained.load_tokenizer()
+    tokenizer, vectors = workspace.tokenizer.load(), workspace.embeddings(["synth_train"]).vectors()
     captions = [
         {key: tokenizer.decode(item["text"].tolist()) for key, item in items.items()}
         for items in (first, second, again)
@@ -52,7 +48,7 @@ def test_batches_and_drawn_captions_differ_between_epochs_but_not_between_runs(f
     assert captions[0] == captions[2] and sum(captions[0][key] != captions[1][key] for key in first) > len(first) / 2
     for example in loader.examples:
         assert captions[0][example.id] in example.captions
-        np.testing.assert_array_equal(first[example.id]["embedding"], workspace.embeddings[captions[0][example.id]])
+        np.testing.assert_array_equal(first[example.id]["embedding"], vectors[captions[0][example.id]])
 
 
 def test_the_learning_rate_ends_at_zero_and_fine_tuning_starts_from_the_best_epoch(finished):
@@ -68,7 +64,7 @@ def test_the_learning_rate_ends_at_zero_and_fine_tuning_starts_from_the_best_epo
 def test_validation_accuracy_is_that_of_all_tokens_of_all_captions(finished):
     trained, right = load_model(finished.exp, allow_import=True), []
     for example in AACTask.build_iter_factory(arguments(finished), ONE_DEVICE, "valid").examples:
-        features = torch.from_numpy(example.read(16000, None)["speech"])[None]
+        features = torch.from_numpy(example.read(None)["speech"])[None]
         encoded = trained.model.encode(features, torch.tensor([features.size(1)]))
         for text in (torch.tensor([trained.tokenizer.encode(caption)]) for caption in example.captions):
             logits, targets = trained.model.decoder.teacher_force(
@@ -103,21 +99,20 @@ def test_a_run_that_dies_while_saving_resumes_to_the_same_weights(work, monkeypa
 def test_raw_features_mix_afresh_keep_a_frozen_encoder_out_and_can_unfreeze_it(work):
     options = {"tag": "raw", "feats_type": "raw", "finetune_args": "--freeze_encoder false"}
     assert work.run(**options) == ["check_model", "pretrain", "finetune", "decode", "rerank", "score"]
-    loader = AACTask.build_iter_factory(arguments(work, "pretrain", "raw"), ONE_DEVICE, "train")
+    loader = AACTask.build_iter_factory(arguments(work, "pretrain", **options), ONE_DEVICE, "train")
     (_, first), (_, second) = epoch_of(loader, 1), epoch_of(loader, 2)
-    assert not any(
-        torch.equal(first[key]["speech"][:16000], second[key]["speech"][:16000])
-        for key in first
-        if first[key]["speech_lengths"] < 23000
-    )
+    assert len(loader.examples) == 12
+    for example in loader.examples:
+        sources = sorted((example.source.read(), example.mixed_with.read()), key=len)
+        mixes = [epoch[example.id]["speech"][: len(sources[1])].numpy() for epoch in (first, second)]
+        added = [mix - sources[1] * np.median((mix / sources[1])[sources[1] != 0]) for mix in mixes]
+        assert not np.allclose(*mixes, atol=1e-3) and all(np.abs(wave).max() > 1e-2 for wave in added)
 
-    frozen = AACTask.build_model(arguments(work, "pretrain", "raw")).train()
+    frozen = AACTask.build_model(arguments(work, "pretrain", **options)).train()
     assert frozen.augmenter.functions["spectrogram"] and not frozen._encoders[0].training
     assert not [key for key in weights(work.root / "exp/raw/pretrain") if key.startswith("encoder.")]
     before, after = (load_model(work.root / "exp/raw" / stage, True) for stage in ("pretrain", "finetune"))
-    assert (
-        before.card.encoder.digest == work.experiment().workspace.pretrained.encoder.digest != after.card.encoder.digest
-    )
+    assert before.card.encoder.digest == work.experiment().workspace.encoder.card.digest != after.card.encoder.digest
 
 
 def test_the_logged_loss_is_the_sum_of_its_terms_whatever_the_accumulation(work):
@@ -166,46 +161,72 @@ def test_print_config_prints_a_config_and_ignored_options_are_refused(capsys, tm
         AACTask.main(cmd=["--batch_type", "numel"])
 
 
-RANK = """
-    import sys, torch
-    from espnet2_aac.tasks.aac import AACTask
-    from espnet2_aac.tasks.espnet_model import ESPnetAACModel as Model
-
-    seen, forward = {"clips": [], "random": []}, Model.forward
-
-    def watched(self, **batch):
-        seen["model"] = self
-        if self.training:
-            seen["clips"] += batch["utt_id"]
-            seen["random"].append(torch.initial_seed())
-        return forward(self, **batch)
-
-    Model.forward = watched
-    AACTask.main(cmd=sys.argv[2:])
-    torch.save(seen | {"model": dict(seen["model"].named_parameters())}, sys.argv[1])
-"""
+@pytest.mark.parametrize("part", ["decoder", "model.postencoder:postencoder", "::embedding_head,downsample"])
+def test_init_param_loads_the_named_parts_and_no_others(work, part):
+    changes = {"tag": "parts", "aac_args": f"--init_param '{work.exp / 'model.zip'}:{part}'"}
+    built, fresh = (AACTask.build_model(arguments(work, "pretrain", **c)).state_dict() for c in (changes, {}))
+    loaded = {"d": ("decoder",), "m": ("postencoder",), ":": ("decoder", "postencoder", "memory_positions")}[part[0]]
+    trained = weights(work.exp / "finetune")
+    assert equal(built, {key: (trained if key.split(".")[1] in loaded else fresh)[key] for key in fresh})
+    assert work.experiment(**changes).finetune.init_param == []
 
 
-def test_two_ranks_see_different_clips_end_with_equal_weights_and_their_model_decodes(work, tmp_path):
-    options = {"tag": "ddp", "finetune_args": "--max_epoch 1 --accum_grad 2"}
-    work.run(last="pretrain", **options)
-    assert (training := Training(work.experiment(**options), "finetune")).pending()
-    common = ["--config", training.folder / "train.yaml", "--dist_backend", "gloo", "--dist_world_size", "2"]
-    common += ["--dist_init_method", f"file://{tmp_path}/rendezvous"]
-    script, env = (
-        [sys.executable, "-c", textwrap.dedent(RANK)],
-        shell.environment(OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo"),
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        ("decodr", "", r"has no part 'model.decodr' \(closest: 'model.decoder'\)"),
+        ("encoder", "", "a frozen encoder is no part"),
+        ("decoder::decoder.nothing", "", "is no part of 'model.decoder'"),
+        ("decoder", "--decoder_conf layers=2", "missing: 'model.decoder.bart.layers.1"),
+        ("decoder", "--decoder_conf ffn_size=8", "of another shape"),
+        ("decoder", "--decoder_conf heads=4", r"heads: 2 \(the config: 4\)"),
+        ("decoder:postencoder", "", "unexpected"),
+    ],
+)
+def test_init_param_is_strict(work, part, change, message):
+    with pytest.raises(AacError, match=message):
+        work.run("pretrain", "pretrain", tag="parts", aac_args=f"--init_param '{work.exp}:{part}' {change}")
+
+
+def test_the_command_trains_what_the_recipe_trains_from_the_config_that_it_wrote(work, tmp_path):
+    AACTask.main(cmd=["--config", str(work.exp / "finetune/train.yaml"), "--output_dir", str(tmp_path / "again")])
+    assert equal(weights(tmp_path / "again"), weights(work.exp / "finetune"))
+    assert not torch.backends.cudnn.allow_tf32
+
+
+def test_the_commands_help_lists_only_options_that_have_an_effect():
+    text = AACTask.get_parser().format_help()
+    assert (
+        "--decoder " in text and "--accum_grad" in text and "--batch_type" not in text and "--fold_length" not in text
     )
-    ranks = [
-        subprocess.Popen([*script, tmp_path / f"{r}.pt", *common, "--dist_rank", str(r)], env=env) for r in range(2)
-    ]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert equal(first["model"], second["model"])
-    assert len({*first["clips"], *second["clips"]}) == len(first["clips"] + second["clips"]) == 18
-    assert first["random"][0] != second["random"][0]
-    assert work.run(**options) == ["decode", "rerank", "score"]
+
+
+def test_two_ranks_started_as_for_two_gpus_give_the_updates_of_one_device(work, monkeypatch):
+    still = "--postencoder_conf dropout=0 --decoder_conf dropout=0 --specaug false --max_epoch 1"
+    options = {"aac_args": still, "finetune_args": "--max_epoch 1 --accum_grad 2 --optim sgd --optim_conf lr=0.5"}
+    work.run(last="finetune", tag="one", **options)
+    (training := work.output("finetune", tag="two", pretrain_tag="one", **options)).begin()
+    for name, value in ("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1"):
+        monkeypatch.setenv(name, value)
+    TwoCpus.train(training.run, ngpu=2, dist_backend="gloo")
+
+    start, one, two = (weights(work.root / "exp" / path) for path in ("one/pretrain", "one/finetune", "two/finetune"))
+    parameters = [key for key in one if "running_" not in key and "num_batches" not in key]
+    assert max((one[key] - start[key]).abs().max() for key in parameters) > 0.01
+    for key in parameters:
+        torch.testing.assert_close(two[key], one[key], atol=1e-5, rtol=0)
+    assert load_model(training.folder, True).card.history[-1].devices == 2
+    assert work.run(tag="two", pretrain_tag="one", **options) == ["check_model", "decode", "rerank", "score"]
+
+
+def test_ranks_draw_different_dropout_masks(monkeypatch):
+    monkeypatch.setattr(trainer.Trainer, "train_one_epoch", classmethod(lambda *_, **__: False))
+    seeds = set()
+    for rank in 0, 1:
+        trainer.AACTrainer.train_one_epoch(
+            reporter=SimpleNamespace(get_epoch=lambda: 1),
+            distributed_option=SimpleNamespace(dist_rank=rank),
+            options=SimpleNamespace(seed=0),
+        )
+        seeds.add(torch.initial_seed())
+    assert len(seeds) == 2

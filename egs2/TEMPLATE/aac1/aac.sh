@@ -24,21 +24,24 @@ titles=(
 )
 
 stage1() {
-    local corpora="" gpu_failure="" gpus=$((ngpu > inference_gpus ? ngpu : inference_gpus))
+    local corpora="" gpu_failure="" gpus=$((ngpu > inference_gpus ? ngpu : inference_gpus)) launcher
     if [[ -x local/download.sh ]]; then corpora=$(local/download.sh --survey); fi
-    if ((gpus > 0)) && gpu_failure=$(launch "$cuda_cmd" "$gpus" 1 "$exp/log/check_gpu.log" check_gpu "$gpus" 2>&1); then
+    read -ra launcher <<<"$cuda_cmd"
+    if ((gpus > 0)) && gpu_failure=$("${launcher[@]}" --gpu "$gpus" "$exp/log/check_gpu.$$.log" \
+        python3 -m espnet2_aac.bin.check_gpu "$gpus" 2>&1); then
         gpu_failure=
     fi
     aac check_setup "$plan" --corpora="$corpora" --gpu-failure="$gpu_failure"
-    if [[ -x local/download.sh ]]; then local/download.sh; fi
+    if [[ -x local/download.sh ]]; then with_lock downloads local/download.sh; fi
 }
 
 stage2() {
-    local/data.sh
+    with_lock data local/data.sh
 }
 
 stage3() {
     parallel "$train_cmd" 0 "$nj" format_audio
+    here review_data
 }
 
 stage4() {
@@ -54,7 +57,7 @@ stage6() {
     if [[ $mixup_source == published ]]; then
         single "$dump_cmd" "$dump_gpus" mixups
     else
-        aac step mixups "$plan"  # here, since a compute node may not reach an LLM
+        here mixups  # since a compute node may not reach an LLM
     fi
 }
 
@@ -65,11 +68,11 @@ stage7() {
 }
 
 stage8() {
-    train pretrain
+    single "$cuda_cmd" "$ngpu" pretrain
 }
 
 stage9() {
-    train finetune
+    single "$cuda_cmd" "$ngpu" finetune
 }
 
 stage10() {  # [SET]
@@ -98,15 +101,29 @@ stage13() {
 }
 
 stage14() {
-    local tags system
-    read -ra tags <<<"$submission_tags"
-    ((${#tags[@]})) || tags=("${exp##*/}")
-    aac submit --check "$plan" "${tags[@]}"
-    for system in "${tags[@]}"; do
-        plan=$workdir/exp/$system/experiment.json exp=$workdir/exp/$system stage10 "$submission_set"
-        plan=$workdir/exp/$system/experiment.json exp=$workdir/exp/$system stage11 "$submission_set"
+    local systems listed plans plan_of_system skippable=""
+    read -ra systems <<<"$submission_tags"
+    listed=$(aac submit --check "$plan" "${systems[@]}")
+    mapfile -t plans <<<"$listed"
+    for plan_of_system in "${plans[@]}"; do
+        plan=$plan_of_system stage10 "$submission_set"
+        plan=$plan_of_system stage11 "$submission_set"
     done
-    aac submit "$plan" "${tags[@]}"
+    aac submit "$plan" "${systems[@]}"
+}
+
+run_stages() {
+    local plan exp number skippable=""
+    plan=$(aac configure "${settings[@]}")
+    exp=$(dirname "$(dirname "$plan")")
+    for ((number = stage; number <= stop_stage; number++)); do
+        echo "Stage $number: ${titles[number]}" >&2
+        if ((number == (stage > 3 ? stage : 3))); then
+            skippable=$(aac status "$number" "$stop_stage" --skippable "$plan")  # so a rerun asks only once
+            if ((number <= 9)); then single "$train_cmd" 0 load_parts; fi
+        fi
+        "stage$number"
+    done
 }
 
 usage() {
@@ -124,6 +141,7 @@ usage() {
 
 . "$template/options.sh"
 . "$template/utils/parse_options.sh"
+. "$template/utils/signals.sh"
 . "$template/utils/steps.sh"
 parse_options "$@"
 ((1 <= stage && stage <= 14 && stop_stage <= 14)) || die "the stages are numbered from 1 to 14"
@@ -135,29 +153,28 @@ parse_options "$@"
 cores=$(nproc)
 cores=$((cores < 8 ? cores : 8))
 if ((ngpu > 0)); then
-    dump_gpus=1 dump_cmd=$cuda_cmd dump_nj=${nj:-$ngpu}
+    dump_gpus=1 dump_cmd=$cuda_cmd dump_nj=$(gpu_jobs "${nj:-$ngpu}")
 else
     dump_gpus=0 dump_cmd=$train_cmd dump_nj=${nj:-$cores}
 fi
 : "${num_threads:=$cores}" "${nj:=$cores}"
 if [[ $gpu_inference == true || (-z $gpu_inference && $ngpu -gt 0) ]]; then
-    inference_gpus=1 inference_cmd=$cuda_cmd inference_nj=${inference_nj:-1}
+    inference_gpus=1 inference_cmd=$cuda_cmd inference_nj=$(gpu_jobs "${inference_nj:-1}")
 else
     inference_gpus=0 inference_cmd=$decode_cmd inference_nj=${inference_nj:-$nj}
 fi
 
-lock_workdir
-workdir=$(realpath "$workdir")
+workdir=$(realpath -m "$workdir")
 for name in CLOTHO AUDIOCAPS CLOTHO_MIXUPS ESC10 BEATS; do export "$name=$(from_caller "${!name}")"; done
 export workdir pretrain_sets  # for the scripts in local/
 export AAC_WORKDIR=$workdir   # names our Slurm jobs
 
 settings=("mixup_file=$CLOTHO_MIXUPS" "beats=$BEATS")
 for name in "${option_names[@]}"; do settings+=("$name=${!name}"); done
-plan=$(aac configure "${settings[@]}")
-exp=$(dirname "$plan")
-
-for ((number = stage; number <= stop_stage; number++)); do
-    echo "Stage $number: ${titles[number]}" >&2
-    "stage$number"
-done
+if [[ $status == true ]]; then
+    aac status "$stage" "$stop_stage" "${settings[@]}"
+    exit
+fi
+{ mkdir -p "$workdir" && : >>"$workdir/.data.lock"; } 2>/dev/null ||
+    die "$workdir: cannot be written. Give a --workdir that can"
+stoppable run_stages

@@ -5,6 +5,7 @@
 ## Running
 stage=1                  # the first stage to run
 stop_stage=12            # the last
+status=false             # true: only say which steps are current; nothing is written
 workdir=.                # holds downloads/, data/, dump/ and exp/
 tag=                     # names exp/<tag>; by default after aac_config
 ngpu=1                   # GPUs for training; above 0, stages 4 to 7 use one too
@@ -18,6 +19,7 @@ train_set=               # fine-tuned on, and the source of the mix-ups
 valid_set=               # chooses the checkpoint and the reranking weights
 test_sets=               # decoded and scored
 pretrain_sets=           # pre-trained on, beside the mix-ups
+max_bad_share=0.1        # of a pre-training set's clips, so many may be unusable and left out
 
 ## Mix-ups
 mixup_source=rule        # published, llm, rule or none
@@ -31,6 +33,7 @@ aac_args=                           # laid over it, such as "--max_epoch 20 --op
 finetune_config=conf/finetune.yaml  # what differs in fine-tuning
 finetune_args=                      # laid over it
 feats_type=                         # dumped (the default), or raw: the encoder runs in the loop
+pretrain_tag=                       # share this tag's pre-training, as a sweep over fine-tuning does
 pretrained_model=                   # fine-tune this model, and skip stages 6 to 8
 
 ## Decoding and scoring
@@ -39,10 +42,12 @@ inference_args=                     # laid over it, such as "--method beam" or "
 inference_tag=                      # names exp/<tag>/decode/<inference_tag>; by default after the config and the model
 inference_aac_model=                # a checkpoint of stage 9, such as 3epoch.pth; or any model, and skip stages 3 to 9
 metrics=                            # only these, such as "bleu cider_d"; by default all that can be computed
+score_valid=false                   # score the validation set too, to choose settings by
+compare_with_paper=false            # results list their departures from the paper, and show its figures
 
 ## Submission
 submission_set=                            # the set to caption for DCASE
-submission_tags=                           # up to four experiments; by default this one
+submission_tags=                           # up to four of TAG or TAG/INFERENCE_TAG; by default this run's
 submission_label=Lastname_Institute_task6  # the systems are numbered after it
 submission_template=                       # this year's meta YAML, filled in with your details
 submission_report=                         # the technical report, a PDF

@@ -9,6 +9,7 @@ exec "$(dirname "$0")/aac.sh" \
     --test_sets clotho_evaluation \
     --submission_set clotho_test \
     --pretrain_sets "${AUDIOCAPS:+audiocaps_train}" \
+    --compare_with_paper true \
     --mixup_source published \
     --other_encoder_args "--encoder cnn14 --model_conf downsample_stride=1" \
     -- "$@"

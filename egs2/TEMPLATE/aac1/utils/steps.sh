@@ -1,56 +1,41 @@
 # shellcheck shell=bash disable=SC2154
-# How aac.sh runs a step: ask whether anything is left, and if so start jobs through cmd.sh.
+# How aac.sh runs a step. The command `step` locks what is stale, and starts jobs for it through cmd.sh.
 
 aac() {
     python3 -m "espnet2_aac.bin.$1" "${@:2}"
 }
 
-launch() {  # CMD GPUS THREADS [JOB=1:N] LOG MODULE ARGUMENT...
-    local launcher array=() threads=$3 gpus=$2
-    read -ra launcher <<<"$1"
-    shift 3
-    if [[ $1 == JOB=* ]]; then array=("$1") && shift; fi
-    OMP_NUM_THREADS=$threads MKL_NUM_THREADS=$threads "${launcher[@]}" --gpu "$gpus" --num-threads "$threads" \
-        "${array[@]}" "$1" python3 -m "espnet2_aac.bin.$2" "${@:3}"
+here() {  # STEP [SET...] [OPTION...]
+    [[ " $skippable " == *" $1 "* ]] || aac step "$1" "$plan" "${@:2}"
 }
 
 # One job with every thread.
 single() {  # CMD GPUS STEP [SET...]
-    local left
-    left=$(aac step "$3" "$plan" "${@:4}" --pending)
-    ((left > 0)) || return 0
-    echo "  ${3//_/ }" >&2
-    launch "$1" "$2" "$num_threads" "$exp/log/$3.log" step "$3" "$plan" "${@:4}" --gpu "$2"
+    here "${@:3}" --cmd "$1" --gpu "$2" --threads "$num_threads"
 }
 
 # Jobs of one thread each, so that their number cannot change a result by a single bit.
 parallel() {  # CMD GPUS JOBS STEP [SET...]
-    local left
-    left=$(aac step "$4" "$plan" "${@:5}" --pending)
-    ((left > 0)) || return 0
-    local jobs=$((left < $3 ? left : $3))
-    echo "  ${4//_/ }" >&2
-    launch "$1" "$2" 1 "JOB=1:$jobs" "$exp/log/$4.JOB.log" \
-        step "$4" "$plan" "${@:5}" --gpu "$2" --job JOB --jobs "$jobs"
-    left=$(aac step "$4" "$plan" "${@:5}" --pending)  # this also merges what the jobs wrote
-    ((left == 0)) || die "$4 left work undone; see $exp/log/$4.*.log"
+    here "${@:4}" --cmd "$1" --gpu "$2" --jobs "$3"
 }
 
-train() {  # pretrain|finetune
-    local left
-    left=$(aac step "$1" "$plan" --pending)
-    ((left > 0)) || return 0
-    echo "  $1 (log: $exp/$1/train.log)" >&2
-    launch "$cuda_cmd" "$ngpu" "$num_threads" "$exp/$1/train.log" \
-        aac_train --config "$exp/$1/train.yaml" --ngpu "$ngpu"
-}
-
-# Held until the last process of this run ends, however it ends.
-lock_workdir() {
-    mkdir -p "$workdir" || die "$workdir: cannot be created"
-    exec 9>>"$workdir/.lock"
-    if ! flock --nonblock 9; then
-        echo "Another run is using $workdir; waiting for it to end." >&2
-        flock 9
+# A scheduler gives each job a GPU of its own. On one machine, more jobs than GPUs would only fill their memory.
+gpu_jobs() {  # WANTED
+    local gpus=$((ngpu > 0 ? ngpu : 1))
+    if [[ $cuda_cmd =~ (espnet2_aac\.bin\.launch|run\.pl) && $cuda_cmd != *--slurm* ]] && (($1 > gpus)); then
+        echo "$gpus"
+    else
+        echo "$1"
     fi
+}
+
+# For a recipe's own scripts, whose outputs we do not know: one run at a time.
+with_lock() {  # NAME COMMAND...
+    {
+        if ! flock --nonblock 9; then
+            echo "Another run is making $1 in $workdir; waiting for it." >&2
+            flock 9
+        fi
+        "${@:2}"
+    } 9>>"$workdir/.$1.lock"
 }

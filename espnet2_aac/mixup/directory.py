@@ -1,9 +1,11 @@
 """A set of mix-ups on disk: a data directory that names pairs of clips where others name audio files."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from espnet2_aac.errors import AacError
 from espnet2_aac.fileio import formats
 from espnet2_aac.fileio.atomic import write_text
 from espnet2_aac.fileio.datadir import write_notes, write_table
@@ -26,6 +28,11 @@ def write_mixup_dir(folder: Path, source_set: str, mixups: Sequence[Mixup], note
     formats.save_lines("mixups", folder / MIXUPS_FILE, map(asdict, mixups))
 
 
+def shared_name(name: str) -> str:
+    """`mixup_rule` for `mixup_rule-<hash>`. The sets of one source share their dumps' shards."""
+    return re.sub(r"^(mixup_[a-z]+)-[0-9a-f]{8}$", r"\1", name)
+
+
 def is_mixup_dir(folder: Path) -> bool:
     return (folder / MIXUPS_FILE).is_file() and (folder / _SOURCE_FILE).is_file()
 
@@ -35,4 +42,7 @@ def read_source_set(folder: Path) -> str:
 
 
 def read_mixups(path: Path) -> list[Mixup]:
-    return [Mixup(line["id"], line["caption"], tuple(line["clips"])) for line in formats.load_lines("mixups", path)]
+    try:
+        return [Mixup(line["id"], line["caption"], tuple(line["clips"])) for line in formats.load_lines("mixups", path)]
+    except (KeyError, TypeError, formats.Damaged) as error:
+        raise AacError(f"{path}: damaged; delete it and run stage 6 again") from error

@@ -1,0 +1,216 @@
+"""The pretrained parts that a config names, each loaded once and described on disk.
+
+Later stages read these records instead of the originals. So they need no network, and a command that only checks
+whether its output is current need not import torch.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from espnet2_aac.config import Conf
+from espnet2_aac.embedders import EMBEDDERS, Embedder
+from espnet2_aac.encoders import ENCODERS
+from espnet2_aac.errors import AacError, NotMadeYet
+from espnet2_aac.fileio import formats
+from espnet2_aac.fileio.assets import Asset
+from espnet2_aac.fileio.atomic import write_bytes, write_text
+from espnet2_aac.fileio.fingerprint import digest, file_digest, signature
+from espnet2_aac.fileio.formats import Record
+from espnet2_aac.fileio.output import Output, Piece
+from espnet2_aac.settings.model import Vocabulary
+from espnet2_aac.settings.training import LEARNED_TOKENIZER, TokenizerConf
+from espnet2_aac.store.card import ENCODER_FILE, TOKENIZER_FILE, EmbedderCard, EncoderCard
+from espnet2_aac.store.locate import model_asset, model_digest
+from espnet2_aac.validation import build
+
+if TYPE_CHECKING:
+    from espnet2_aac.encoders.base import AudioEncoder
+    from espnet2_aac.store.tokenizer import CaptionTokenizer
+
+
+_RECORD = "component.json"
+_PROBE = "a dog barks while rain falls on a roof"
+
+
+@dataclass(frozen=True)
+class Part(Output):
+    root: Path
+    component: str
+    conf: Conf
+
+    @property
+    @abstractmethod
+    def key(self) -> str: ...
+
+    @abstractmethod
+    def assets(self) -> list[Asset]:
+        """What has to be fetched before it is made."""
+
+    @abstractmethod
+    def describe(self) -> Record:
+        """Load it, write its files, and return its record."""
+
+    @property
+    def folder(self) -> Path:
+        return self.root / f"{self.name}-{self.key}"
+
+    @property
+    def lock(self) -> Path:
+        return self.root / f".{self.name}-{self.key}.lock"
+
+    def is_current(self) -> bool:
+        record = formats.load_if_whole("component", self.folder / _RECORD)
+        return record is not None and self.has_its_files(record)
+
+    def has_its_files(self, record: Record) -> bool:
+        return True
+
+    def make(self, piece: Piece, device: str) -> None:
+        formats.save("component", self.folder / _RECORD, self.describe())
+
+    @cached_property
+    def record(self) -> Record:
+        if not self.is_current():
+            raise NotMadeYet(f"{self.folder}: missing or damaged", 3)
+        return formats.load("component", self.folder / _RECORD)
+
+
+class EncoderPart(Part):
+    name = "encoder"
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.component, signature(self.conf), ENCODERS.source_digest(self.component))
+
+    @cached_property
+    def card(self) -> EncoderCard:
+        return build(EncoderCard, self.record, str(self.folder / _RECORD))
+
+    def assets(self) -> list[Asset]:
+        return ENCODERS.assets(self.component, self.conf)
+
+    def has_its_files(self, record: Record) -> bool:
+        return (self.folder / ENCODER_FILE).exists()
+
+    def describe(self) -> Record:
+        from espnet2_aac.encoders.base import build_encoder, has_random_weights
+        from espnet2_aac.fileio.weights import state_to_bytes
+        from espnet2_aac.store.encoder import describe_encoder
+
+        encoder = build_encoder(self.component, self.conf)
+        write_bytes(self.folder / ENCODER_FILE, state_to_bytes(encoder.state_dict()))
+        card = describe_encoder(self.component, self.conf, encoder)
+        return asdict(replace(card, untrained=has_random_weights(self.component, self.conf, encoder)))
+
+    def weights(self) -> bytes:
+        """Checked against their digest."""
+        from espnet2_aac.store.encoder import encoder_state
+
+        card, path = self.card, self.folder / ENCODER_FILE
+        try:
+            encoder_state(card, data := path.read_bytes(), path)
+        except AacError as error:
+            (self.folder / _RECORD).unlink(missing_ok=True)
+            raise AacError(f"{error}. Run the same command again, which loads the encoder anew") from error
+        return data
+
+    def load(self, device: str) -> "AudioEncoder":
+        from espnet2_aac.fileio.weights import state_from_bytes
+        from espnet2_aac.store.encoder import restore_encoder
+
+        return restore_encoder(self.card, state_from_bytes(self.weights(), self.folder), self.folder).to(device)
+
+
+class EmbedderPart(Part):
+    name = "embedder"
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.component, signature(self.conf), EMBEDDERS.source_digest(self.component))
+
+    @property
+    def card(self) -> EmbedderCard:
+        return EmbedderCard(self.component, self.conf, len(self.record["probe"]))
+
+    def assets(self) -> list[Asset]:
+        return EMBEDDERS.assets(self.component, self.conf, 1)
+
+    def describe(self) -> Record:
+        return {"probe": np.asarray(EMBEDDERS.build(self.component, self.conf, "cpu")([_PROBE]))[0].tolist()}
+
+    def load(self, device: str) -> Embedder:
+        """Refuses a model that has changed behind its name, whose vectors would not match the cached ones."""
+        embed = EMBEDDERS.build(self.component, self.conf, device)
+        probe, known = np.asarray(embed([_PROBE]))[0], np.array(self.record["probe"])
+        if known.shape != probe.shape or np.linalg.norm(known - probe) > 0.02 * np.linalg.norm(known):
+            raise AacError(
+                f"the embedder {self.component!r} no longer gives the vectors that it gave before. Name the "
+                f"old model's folder, or delete {self.folder} and dump/embeddings/*-{self.key}"
+            )
+        return embed
+
+
+@dataclass(frozen=True)
+class TokenizerPart(Part):
+    """One that is learned comes from `captions`, or else with the model that training starts from."""
+
+    name = "tokenizer"
+    captions: Callable[[], Iterable[str]]
+    start: str
+
+    @property
+    def needs_captions(self) -> bool:
+        return self.component == LEARNED_TOKENIZER and not self.start
+
+    @cached_property
+    def key(self) -> str:
+        if self.component != LEARNED_TOKENIZER:
+            return digest(signature(self.component))
+        return digest(self.conf, sorted(self.captions())) if self.needs_captions else model_digest(self.start)
+
+    @property
+    def file(self) -> Path:
+        _ = self.record  # for its check
+        return self.folder / TOKENIZER_FILE
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.record["vocab_size"], self.record["eos_id"], self.record["pad_id"])
+
+    def assets(self) -> list[Asset]:
+        from espnet2_aac.store.tokenizer import tokenizer_asset
+
+        if self.component != LEARNED_TOKENIZER:
+            return [tokenizer_asset(self.component)]
+        return [model_asset(self.start)] if self.start else []
+
+    def has_its_files(self, record: Record) -> bool:
+        path = self.folder / TOKENIZER_FILE
+        return path.exists() and record.get("digest") in (None, file_digest(path))
+
+    def describe(self) -> Record:
+        from espnet2_aac.store.tokenizer import CaptionTokenizer
+
+        if self.needs_captions:
+            tokenizer = CaptionTokenizer.learn(self.captions(), TokenizerConf(**self.conf).vocab_size)
+        elif self.component == LEARNED_TOKENIZER:
+            from espnet2_aac.store.load import load_tokenizer
+
+            tokenizer = load_tokenizer(self.start)
+        else:
+            tokenizer = CaptionTokenizer.from_pretrained(self.component)
+        write_text(path := self.folder / TOKENIZER_FILE, tokenizer.definition)
+        return {name: getattr(tokenizer, name) for name in ("vocab_size", "eos_id", "pad_id")} | {
+            "digest": file_digest(path)
+        }
+
+    def load(self) -> "CaptionTokenizer":
+        from espnet2_aac.store.tokenizer import CaptionTokenizer
+
+        return CaptionTokenizer.parse(self.file.read_bytes(), self.vocabulary, self.file)

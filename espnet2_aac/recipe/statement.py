@@ -1,0 +1,72 @@
+"""What a result says about itself: the settings that matter or its departures from the paper, and its data's notes."""
+
+from dataclasses import asdict
+
+from espnet2_aac.config import Conf, flatten
+from espnet2_aac.fileio.datadir import read_notes
+from espnet2_aac.recipe import paper
+from espnet2_aac.recipe.data_review import read_data_notes, remarks_on
+from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.recipe.reranking import Reranker
+from espnet2_aac.settings.inference import InferenceConfig
+from espnet2_aac.store.card import ModelCard, PhaseCard
+from espnet2_aac.train.model_files import without_paths
+
+_OPTIONS = ("train_set", "valid_set", "pretrained_model")
+_PRETRAINING_OPTIONS = ("pretrain_sets", "mixup_source", "mixup_count", "mixup_fluency")
+
+
+def heading(experiment: Experiment) -> str:
+    return "Departures from the paper" if experiment.compare_with_paper else "Settings and notes"
+
+
+def statement(reranker: Reranker, set_name: str) -> list[str]:
+    experiment, card, decoding = reranker.experiment, reranker.source.card, reranker.experiment.inference
+    found = paper.departures(card, decoding) if experiment.compare_with_paper else _settings(card, decoding)
+    if card.encoder.untrained and any(phase.settings["freeze_encoder"] for phase in card.history[-1:]):
+        found.append("The audio encoder is untrained: its weights are random.")
+    if decoding.method == "sample" and not decoding.fluency:
+        found.append("No fluency filter in reranking.")
+    found += [note for phase in card.history for note in phase.notes]
+    # A card of version 1 has no history, so the data directories speak for it.
+    for name in *(() if card.history else experiment.training_sets), set_name:
+        found += read_notes(experiment.workspace.data(name))
+    return list(dict.fromkeys([*found, *read_data_notes(experiment), *remarks_on(reranker.decoding(set_name).audio)]))
+
+
+def all_settings(experiment: Experiment) -> Conf:
+    """Flat, for `compare`. Training's count only where the model was trained here."""
+    conf: Conf = {"inference": asdict(experiment.inference), "inference_aac_model": experiment.inference_aac_model}
+    conf |= {phase.name: phase.config.to_conf() for phase in experiment.phases}
+    options = _OPTIONS * experiment.trains + _PRETRAINING_OPTIONS * experiment.pretrains
+    return flatten(conf | {name: getattr(experiment, name) for name in options})
+
+
+def _settings(card: ModelCard, decoding: InferenceConfig) -> list[str]:
+    architecture, embedder = card.architecture, card.embedder
+    encoder_conf = card.history[-1].settings["encoder_conf"] if card.history else {}
+    model = (
+        f"Model: the encoder {_named(card.encoder.name, encoder_conf)}; width {architecture.model_conf.width}; "
+        f"{_named(architecture.postencoder, architecture.postencoder_conf)}; "
+        f"{_named(architecture.decoder, architecture.decoder_conf)}; {architecture.vocab_size:,} tokens; "
+        + (f"the embedder {_named(embedder.name, embedder.conf)}." if embedder else "no embedder.")
+    )
+    search = _named(decoding.method, asdict(decoding.search_conf))
+    weights = {name: weight for name, weight in decoding.rerank_conf.items() if weight}
+    ranking = "; " + _named("reranking, tuned from" if decoding.tune_rerank else "reranking", weights)
+    return [model, *map(_phase, card.history), f"Decoding: {search}{ranking * (decoding.method == 'sample')}."]
+
+
+def _phase(phase: PhaseCard) -> str:
+    conf = phase.settings
+    data = " and ".join([*phase.sets, *[f"{phase.mixups:,} mix-ups"] * bool(phase.mixups)])
+    shown = {key: conf[key] for key in ("max_epoch", "batch_size", "accum_grad", "optim_conf", "seed", "feats_type")}
+    shown |= {key: conf[key] for key in ("losses", "augmentations", "init_param") if conf[key]}
+    return f"{_named(f'The phase {phase.name}: {phase.updates:,} updates on {data}', shown)}."
+
+
+def _named(name: str, conf: Conf) -> str:
+    values = ", ".join(
+        f"{key} {'none' if value is None else value}" for key, value in flatten(without_paths(conf)).items()
+    )
+    return f"{name} ({values})" if values else name

@@ -1,0 +1,48 @@
+"""One phase of training, resolved: all that the trainer is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from espnet2_aac.features.workspace import Workspace
+from espnet2_aac.settings.training import TrainConfig
+from espnet2_aac.train.batches import EpochPlan
+from espnet2_aac.train.examples import Example, collect_examples
+
+if TYPE_CHECKING:
+    from espnet2_aac.store.trained import TrainedModel
+
+
+@dataclass(frozen=True)
+class TrainingRun:
+    folder: Path
+    workspace: Workspace
+    config: TrainConfig
+    train_sets: Sequence[str]
+    valid_set: str
+    start: str | None  # a model that it goes on from
+
+    @cached_property
+    def train_examples(self) -> list[Example]:
+        return collect_examples(self.workspace, self.train_sets)
+
+    @cached_property
+    def valid_examples(self) -> list[Example]:
+        return collect_examples(self.workspace, [self.valid_set])
+
+    @cached_property
+    def start_model(self) -> "TrainedModel | None":
+        from espnet2_aac.train.starting_weights import load_start
+
+        return load_start(self.start, self.workspace, self.config) if self.start else None
+
+    def take_start_model(self) -> "TrainedModel | None":
+        """For its last use, so that it does not stay in memory beside the model that is trained."""
+        start, _ = self.start_model, vars(self).pop("start_model")
+        return start
+
+    def plan(self, devices: int) -> EpochPlan:
+        clips, options = self.config.epoch_clips or len(self.train_examples), self.config.trainer
+        return EpochPlan(clips, options.batch_size, options.accum_grad, devices)
