@@ -1,4 +1,6 @@
-# The paper's structure, small enough to learn five simple sounds on a CPU in a minute.
+# The paper's structure, small enough to learn five simple sounds on a CPU in a minute. It downloads nothing.
+
+formerly: train_hub.yaml  # a work folder that was trained with that config goes on using it
 
 encoder: beats
 encoder_conf:
@@ -15,9 +17,8 @@ model_conf:
 postencoder_conf: {layers: 1, heads: 4, ffn_size: 128, kernel_size: 7, dropout: 0.0}
 decoder_conf: {layers: 2, heads: 4, ffn_size: 128, dropout: 0.0}
 
-embedder: sentence_transformers
-embedder_conf:
-  model: sentence-transformers/all-MiniLM-L6-v2
+tokenizer: from_captions
+embedder: hashed_words
 
 specaug_conf: {freq_masks: 0, time_masks: 1}  # a beep lies in a single band
 max_epoch: 3
