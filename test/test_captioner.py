@@ -5,6 +5,7 @@ import sys
 import tracemalloc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -155,9 +156,54 @@ def test_opening_a_model_imports_nothing_that_it_names(finished, tmp_path, monke
         (lambda old, new: repack(old, new, lambda card: card.pop("encoder")), "'encoder' is required"),
         (lambda old, new: repack(old, new, encoder=b"nonsense"), "weights are damaged"),
         (lambda old, new: repack(old, new, lambda card: card["architecture"].update(vocab_size=9)), "do not fit"),
+        (
+            lambda old, new: new.write_bytes(
+                old.read_bytes().replace(b"PK\1\2\x14\3\x14\0\0", b"PK\1\2\x14\3\x14\0\1")
+            ),
+            "encrypted",
+        ),
     ],
 )
 def test_a_damaged_or_newer_file_gets_a_clear_error(finished, tmp_path, damage, message):
     damage(finished.exp / "model.zip", tmp_path / "m.zip")
     with pytest.raises(AacError, match=f"m.zip.*{message}"):
         Captioner.from_pretrained(tmp_path / "m.zip", allow_import=True)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        *((f"architecture.{kind}_conf.layers", 10**7) for kind in ("decoder", "postencoder")),
+        *((f"architecture.{key}", 10**11) for key in ("vocab_size", "model_conf.max_steps", "decoder_conf.ffn_size")),
+        *((f"encoder.conf.{key}", 10**7) for key in ("layer", "sizes.ffn_size")),
+        *(("architecture.eos_id", value) for value in (-1, 10**6)),
+        ("architecture.vocab_size", 0),
+        *(("encoder.sample_rate", value) for value in (0, 8000, 10**12)),
+        *(("encoder.tokens_per_second", value) for value in (0, -1, 1e300, float("nan"))),
+    ],
+)
+def test_a_card_that_does_not_fit_its_weights_is_refused_before_anything_is_built(finished, tmp_path, key, value):
+    def change(card):
+        *groups, name = key.split(".")
+        reduce(dict.__getitem__, groups, card)[name] = value
+
+    with pytest.raises(AacError, match="m.zip: "):
+        Captioner.from_pretrained(repack(finished.exp / "model.zip", tmp_path / "m.zip", change), allow_import=True)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"model": None},
+        {"model": 3},
+        {"seed": "1"},
+        {"method": 3},
+        {"embedder": 3},
+        {"fluency": "no"},
+        {"device": 1.5},
+        {"allow_import": "no"},
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(finished, wrong):
+    with pytest.raises(AacError, match=next(iter(wrong))):
+        Captioner.from_pretrained(**{"model": finished.exp / "model.zip", "allow_import": True} | wrong)

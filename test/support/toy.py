@@ -1,6 +1,9 @@
 """Plug-ins that load in no time."""
 
+import os
+import time
 import zlib
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -43,3 +46,42 @@ class FrameEncoder(torch.nn.Module):
             x = x / wave.abs().max()
         self.calls += self.flaw == "state"
         return x, lengths // 400, None
+
+
+class Pull(torch.nn.Module):
+    """A loss term with a parameter, which it pulls towards 1."""
+
+    def __init__(self, *_):
+        super().__init__()
+        self.value = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, _):
+        return (self.value - 1) ** 2
+
+
+class Louder:
+    def wave(self, wave, sample_rate):
+        return 2 * wave
+
+
+class Meeting:
+    """An augmentation that changes nothing, but leaves its process's id in a folder and waits for a second one."""
+
+    def __init__(self, folder: str):
+        self.folder = Path(folder)
+
+    def tokens(self, grid):
+        (self.folder / str(os.getpid())).touch()
+        deadline = time.monotonic() + 300
+        while len(list(self.folder.iterdir())) < 2:
+            assert time.monotonic() < deadline, "no other run came"
+            time.sleep(0.05)
+        return grid
+
+
+class TooFew:
+    def __init__(self, device):
+        pass
+
+    def __call__(self, clip):
+        return [0.0] * (len(clip.texts) - 1)

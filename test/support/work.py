@@ -60,3 +60,11 @@ class Work:
     @property
     def decoded(self):
         return self.exp / "decode" / "decode" / "synth_test"
+
+
+def snapshot(folder):
+    """Every file and folder below, with its time and bytes."""
+    return {
+        str(path.relative_to(folder)): (path.lstat().st_mtime_ns, path.read_bytes() if path.is_file() else None)
+        for path in folder.rglob("*")
+    }
