@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from espnet2_aac.bin.command import command, new_parser
+from espnet2_aac.bin.model_options import add_model_options, load_captioner
 from espnet2_aac.errors import AacError, listing
 from espnet2_aac.fileio.containers import FORMAT_NAMES
 from espnet2_aac.fileio.folders import search_folder
 from espnet2_aac.fileio.sources import STANDARD_INPUT, open_source
-from espnet2_aac.settings.model import RELEASED_MODEL
 
 if TYPE_CHECKING:
     from espnet2_aac.captioner import Caption
@@ -24,28 +24,16 @@ if TYPE_CHECKING:
 def main(words: Sequence[str] | None = None) -> None:
     parser = new_parser("caption", __doc__)
     parser.add_argument("audio", nargs="+", metavar="AUDIO", help="files, folders to search, or - for standard input")
-    parser.add_argument(
-        "--model", default=RELEASED_MODEL, help="a packed zip, an experiment folder or a hub id (default: %(default)s)"
-    )
-    parser.add_argument("--method", choices=("sample", "beam"), help="default: as packed, else sample")
-    parser.add_argument("--embedder", metavar="NAME", help="for reranking, in place of the model's own")
-    parser.add_argument("--no-fluency", dest="fluency", action="store_false", default=None, help="no fluency filter")
-    parser.add_argument("--seed", type=int, help="for sampling (default: as packed, else 0)")
-    parser.add_argument("--device", help="default: a GPU if there is one")
-    parser.add_argument("--allow-import", action="store_true", help="let the model import module:Class names")
     parser.add_argument("--json", action="store_true", help="one object a line, with every candidate")
+    add_model_options(parser)
     args = parser.parse_args(words)
 
     files, failures = _find_files(args.audio)
     if files:
-        from espnet2_aac.captioner import Captioner
         from espnet2_aac.fileio.audio import duration
         from espnet2_aac.progress import progress
 
-        options = {
-            name: getattr(args, name) for name in ("method", "embedder", "fluency", "seed", "device", "allow_import")
-        }
-        captioner = Captioner.from_pretrained(args.model, **options)
+        captioner = load_captioner(args)
         sys.stdout.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
         with progress(None, "files", total=len(files), bar_format="{l_bar}{bar}| {remaining} left") as bar:
             for number, file in enumerate(files):
