@@ -29,6 +29,5 @@ def add_model_options(parser: argparse.ArgumentParser, *, decoding: bool = True)
 def load_captioner(args: argparse.Namespace) -> "Captioner":
     from espnet2_aac.captioner import Captioner  # late, so that --help does not wait for torch
 
-    return Captioner.from_pretrained(
-        args.model, **{key: value for key, value in vars(args).items() if key in _KEYWORDS}
-    )
+    options = {key: value for key, value in vars(args).items() if key in _KEYWORDS}
+    return Captioner.from_pretrained(args.model, **options)
