@@ -14,6 +14,7 @@ type Record = dict[str, Any]
 
 VERSIONS = {
     "model": 2,
+    "ensemble": 1,
     "checkpoint": 1,
     "training": 2,
     "fingerprint": 2,
@@ -25,11 +26,13 @@ VERSIONS = {
     "ranked": 2,
     "candidate_scores": 1,
     "scores": 1,
+    "retrieval": 1,
+    "search_cache": 1,
     "experiment": 2,
     "work": 1,
 }
 # From this version on, a record ends in its own checksum. The other kinds are covered by a fingerprint or a zip.
-_SEALED_SINCE = {"candidate_scores": 1} | dict.fromkeys(
+_SEALED_SINCE = {"candidate_scores": 1, "search_cache": 1} | dict.fromkeys(
     ("training", "fingerprint", "shard", "component", "embeddings", "experiment"), 2
 )
 

@@ -63,6 +63,8 @@ class Experiment:
     max_bad_share: Annotated[float, Field(ge=0, lt=1)] = 0.1
     compare_with_paper: bool = False
     score_valid: bool = False
+    ensemble_tags: tuple[str, ...] = ()
+    retrieval: bool = False
 
     def __post_init__(self) -> None:
         require(self.train_set and self.valid_set and self.test_sets, "name a train_set, a valid_set and test_sets")
@@ -70,8 +72,12 @@ class Experiment:
             not (self.pretrain_tag and self.pretrained_model), "give --pretrain_tag or --pretrained_model, not both"
         )
         names = self.tag, self.pretrain_tag or self.tag, self.inference_tag, *self.training_sets, *self.decoded_sets
-        for name in names:
+        for name in *names, *self.ensemble_tags:
             require("/" not in name and name not in ("", ".", ".."), f"{name!r} cannot be the name of a folder")
+        if self.ensemble_tags:
+            require(len(self.ensemble_tags) > 1, "--ensemble_tags takes two tags or more")
+            require(self.tag not in self.ensemble_tags, f"the ensemble needs a --tag of its own, not {self.tag!r}")
+            require(not self.imports, "with --ensemble_tags, --inference_aac_model names each member's checkpoint")
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -114,9 +120,13 @@ class Experiment:
 
     @property
     def trains(self) -> bool:
-        """False when stages 10 to 14 are given a model from elsewhere."""
+        return not self.imports and not self.ensemble_tags
+
+    @property
+    def imports(self) -> bool:
+        """Whether stages 10 to 14 are given a model from elsewhere."""
         model = self.inference_aac_model
-        return not model or (model.endswith(".pth") and "/" not in model)
+        return bool(model) and not (model.endswith(".pth") and "/" not in model)
 
     @property
     def pretrains(self) -> bool:
