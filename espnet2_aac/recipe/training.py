@@ -21,9 +21,15 @@ from espnet2_aac.store.locate import model_digest
 from espnet2_aac.train import AUGMENTATIONS
 from espnet2_aac.train.model_files import MODEL_FILES, model_files
 from espnet2_aac.train.run import TrainingRun
-from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, best_checkpoint, read_summary
+from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, best_checkpoint, is_average, read_summary
 
 logger = logging.getLogger(__name__)
+
+_KEEPS_ONE = "keeps only one epoch. Set keep_nbest_models in its config to the number that is to be averaged"
+
+
+def _averages(phase: Phase) -> bool:
+    return max(phase.config.trainer.keep_nbest_models, default=1) > 1
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Training(Output):
 
     def check_config(self) -> None:
         """The part of the check that needs no data, so that it can come before any stage."""
+        self._check_checkpoint_names()
         if recorded := read_record(self.folder):
             self._refuse_changes(recorded, TrainingRecord(self._config, recorded.inputs))
 
@@ -84,6 +91,17 @@ class Training(Output):
         from espnet2_aac.tasks.aac import AACTask
 
         AACTask.train(self.run, ngpu=self.experiment.ngpu, resume=True)
+
+    def _check_checkpoint_names(self) -> None:
+        """An average of one epoch is that epoch, and ESPnet would not say so."""
+        options, start = self.phase.config.trainer, self.phase.start
+        if options.start_from and start is None:
+            raise AacError(f"start_from: no phase comes before {self.name}. It belongs in the config of a later one")
+        if isinstance(start, Phase) and is_average(options.start_from or "") and not _averages(start):
+            raise AacError(f"start_from is {options.start_from}, but {start.name} {_KEEPS_ONE}")
+        decoded = self.experiment.inference_aac_model
+        if self.phase == self.experiment.phases[-1] and is_average(decoded) and not _averages(self.phase):
+            logger.warning("%s is just the best epoch, since %s %s", decoded, self.name, _KEEPS_ONE)
 
     def _for_aac_train(self) -> dict[str, object]:
         """A config with which that command does what this phase does. We do not read it."""
@@ -129,15 +147,17 @@ class Training(Output):
             Training(self.experiment, start).check_config()
             if (summary := read_summary(start.folder)) is None:
                 raise AacError(f"{start.folder}: has not finished. Run stage {8 if start.start is None else 9} first")
-            inputs["start"] = summary.digest
-        elif start:
-            inputs["--pretrained_model"] = model_digest(start)
+            inputs["start"] = model_digest(str(run.start_weights)) if config.trainer.start_from else summary.digest
+        elif run.start_weights:
+            inputs["--pretrained_model"] = model_digest(run.start_weights)
         return TrainingRecord(self._config, inputs)
 
     def _outdated_start(self) -> str | None:
         """Its digest, if the phase before has since been trained further."""
         wanted, recorded = self._wanted.inputs.get("start"), read_record(self.folder)
-        start = recorded and recorded.inputs.get("start")
+        if recorded is None or recorded.config["start_from"] != self.phase.config.trainer.start_from:
+            return None
+        start = recorded.inputs.get("start")
         return start if start and wanted and start != wanted else None
 
     def _refuse_changes(self, recorded: TrainingRecord, wanted: TrainingRecord) -> None:

@@ -51,9 +51,15 @@ class TrainerOptions(ResumableOptions):
     early_stopping_criterion: list[str] = field(default_factory=lambda: ["valid", "acc", "max"])
     patience: int | None = None
     keep_nbest_models: list[PositiveInt] = field(default_factory=lambda: [1])
+    start_from: str | None = None  # ours: the checkpoint of the phase before, in place of its best epoch
 
     def __post_init__(self) -> None:
         require(not (self.use_amp and self.use_tf32), "use_amp and use_tf32 exclude each other")
+        start = self.start_from
+        require(
+            start is None or (start.endswith(".pth") and "/" not in start),
+            "start_from: expected the name of a checkpoint, such as valid.acc.ave.pth",
+        )
         require(not self.use_wandb or find_spec("wandb"), "use_wandb needs 'pip install wandb'")
 
     @classmethod

@@ -55,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--train_set", nargs="+", help="Names of data directories, dumped by stages 3 to 7")
     group.add_argument("--valid_set", help="The name of a data directory")
     group.add_argument("--pretrained_model", type=str_or_none, help="A model to start from, loaded strictly")
+    group.add_argument("--start_from", type=str_or_none, help="Its checkpoint, such as valid.acc.ave.pth")
     group.add_argument("--left_out", type=str_or_none, help="Stage 4's list of clips not to train on")
     for choices in CHOICES:
         choices.add_arguments(group)
@@ -96,6 +97,8 @@ def run_of(args: argparse.Namespace) -> TrainingRun:
     if missing := [f"--{name}" for name in args.required if getattr(args, name) is None]:
         raise AacError(f"these options are required: {', '.join(missing)}")
     root, config, start = Path(args.workdir), config_of(args), args.pretrained_model
+    if config.trainer.start_from and not start:
+        raise AacError("start_from names a checkpoint of --pretrained_model, which is not given")
     folders = [root / "data" / name for name in args.train_set]
     recorded = list(dict.fromkeys(read_source_set(path) if is_mixup_dir(path) else path.name for path in folders))
     # Stage 3 has judged how many of their clips may be bad.

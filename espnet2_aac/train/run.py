@@ -6,8 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from espnet2_aac.errors import AacError
 from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.settings.training import TrainConfig
+from espnet2_aac.store.locate import locate_model
 from espnet2_aac.train.batches import EpochPlan
 from espnet2_aac.train.examples import Example, collect_examples
 
@@ -36,7 +38,18 @@ class TrainingRun:
     def start_model(self) -> "TrainedModel | None":
         from espnet2_aac.train.starting_weights import load_start
 
-        return load_start(self.start, self.workspace, self.config) if self.start else None
+        return load_start(self.start_weights, self.workspace, self.config) if self.start_weights else None
+
+    @property
+    def start_weights(self) -> str | None:
+        """`start`, or the checkpoint of it that `start_from` names."""
+        if not (self.start and (name := self.config.trainer.start_from)):
+            return self.start
+        folder = locate_model(self.start).parent
+        if not (folder / name).is_file():
+            present = ", ".join(sorted(path.name for path in folder.glob("*.pth"))) or "none"
+            raise AacError(f"start_from: {folder} has no checkpoint {name}. There are: {present}")
+        return str(folder / name)
 
     def take_start_model(self) -> "TrainedModel | None":
         """For its last use, so that it does not stay in memory beside the model that is trained."""

@@ -2,17 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from espnet2_aac.fileio import formats
 
 CHECKPOINT_FILE = "checkpoint.pth"
 SUMMARY_FILE = "summary.json"
+AVERAGES = "*.*.ave*.pth"
 
 
 def best_checkpoint(criterion: Sequence[str]) -> str:
     """ESPnet's name for the link to the best epoch."""
     return f"{criterion[0]}.{criterion[1]}.best.pth"
+
+
+def is_average(checkpoint: str) -> bool:
+    """ESPnet's names are like `valid.acc.ave.pth` and `valid.acc.ave_5best.pth`."""
+    return PurePath(checkpoint).match(AVERAGES)
 
 
 @dataclass(frozen=True)

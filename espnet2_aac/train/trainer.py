@@ -1,5 +1,6 @@
 """ESPnet's trainer, made to survive a kill at any moment and to fail aloud."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from espnet2.main_funcs.average_nbest_models import average_nbest_models
 from espnet2.torch_utils.set_all_random_seed import set_all_random_seed
 from espnet2.train.reporter import Reporter
 from espnet2.train.trainer import Trainer
@@ -17,7 +19,9 @@ from espnet2_aac.fileio.atomic import atomic_open, link
 from espnet2_aac.fileio.fingerprint import digest, file_digest
 from espnet2_aac.fileio.weights import load_checkpoint, load_strictly
 from espnet2_aac.train.optimizer import WarmupLinearDecay
-from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, Summary, best_checkpoint
+from espnet2_aac.train.summary import AVERAGES, CHECKPOINT_FILE, SUMMARY_FILE, Summary, best_checkpoint
+
+logger = logging.getLogger(__name__)
 
 _IN_HISTORY = re.compile(r"loss(?!_scale$).*|acc|optim0_lr0")
 
@@ -35,12 +39,15 @@ class AACTrainer(Trainer):
 
         with _atomic_saves():
             if is_first:
-                (folder / SUMMARY_FILE).unlink(missing_ok=True)
+                for path in folder / SUMMARY_FILE, *folder.glob(AVERAGES):  # only a finished run has them
+                    path.unlink(missing_ok=True)
                 if options.resume and (folder / CHECKPOINT_FILE).exists():
                     _complete_last_epoch(folder, options.best_model_criterion)
             super().run(**arguments)
-        if is_first:
-            _write_summary(folder, options.best_model_criterion[0], options.max_epoch)
+            if is_first:
+                _, reporter = _read_checkpoint(folder / CHECKPOINT_FILE)
+                _complete_averages(folder, reporter, options.best_model_criterion, options.keep_nbest_models)
+                _write_summary(folder, reporter, options.best_model_criterion[0], options.max_epoch)
 
     @staticmethod
     def resume(checkpoint: Path, model: torch.nn.Module, **arguments: Any) -> None:
@@ -91,8 +98,21 @@ def _complete_last_epoch(folder: Path, criteria: list[list[str]]) -> None:
             link(folder / best_checkpoint(criterion), f"{reporter.get_best_epoch(*criterion)}epoch.pth")
 
 
-def _write_summary(folder: Path, criterion: list[str], max_epoch: int) -> None:
-    _, reporter = _read_checkpoint(folder / CHECKPOINT_FILE)
+def _complete_averages(folder: Path, reporter: Reporter, criteria: list[list[str]], counts: list[int]) -> None:
+    """ESPnet reads the epochs unchecked, and takes the best one alone if there are fewer than it is to average."""
+    try:
+        for path in folder.glob("[0-9]*epoch.pth") if max(counts) > 1 else ():
+            load_checkpoint(path)
+    except AacError:
+        for path in folder.glob(AVERAGES):
+            path.unlink()
+        raise
+    if (epochs := reporter.get_epoch()) < max(counts):
+        logger.warning("keep_nbest_models is %d, but there are only %d epochs to average", max(counts), epochs)
+        average_nbest_models(folder, reporter, criteria, epochs)
+
+
+def _write_summary(folder: Path, reporter: Reporter, criterion: list[str], max_epoch: int) -> None:
     history = [
         {
             f"{phase}.{name}": stats[phase][name]
