@@ -9,6 +9,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from espnet2_aac.config import Conf
 from espnet2_aac.validation import build, require, settings
 
+CIDER_D = "cider_d"
+
 
 @settings
 class ResumableOptions:
@@ -78,11 +80,17 @@ class TrainerOptions(ResumableOptions):
             conf["best_model_criterion"] = [conf["best_model_criterion"]]
         return build(cls, conf, where)
 
+    @property
+    def scores_captions(self) -> bool:
+        """Whether a criterion needs the validation set's CIDEr-D."""
+        criteria = *self.best_model_criterion, self.early_stopping_criterion, self.val_scheduler_criterion
+        return any(criterion[1] == CIDER_D for criterion in criteria)
+
     def check_criteria(self, names: list[str]) -> None:
         """ESPnet ignores a criterion that is none of the statistics' `names`."""
-        statistics = [[phase, name] for phase in ("train", "valid") for name in names]
+        statistics = [[phase, name] for phase in ("train", "valid") for name in names] + [["valid", CIDER_D]]
         criteria = [[*statistic, mode] for statistic in statistics for mode in ("min", "max")]
-        expected = f"expected train or valid, then one of {', '.join(names)}"
+        expected = f"expected train or valid, then one of {', '.join(names)} (in validation also {CIDER_D})"
         best = self.best_model_criterion
         require(best and all(one in criteria for one in best), f"best_model_criterion: {expected}, then min or max")
         require(self.early_stopping_criterion in criteria, f"early_stopping_criterion: {expected}, then min or max")

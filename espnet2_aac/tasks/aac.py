@@ -116,7 +116,7 @@ class AACTask(AbsTask):
     def build_preprocess_fn(cls, args: Arguments, train: bool) -> Callable[..., Any]:
         workspace = args.run.workspace
         embeddings = workspace.embeddings(args.run.train_sets if train else [args.run.valid_set])
-        return partial(preprocess, workspace.tokenizer.load(), embeddings.vectors() if embeddings else None)
+        return partial(preprocess, args.run.tokenizer, embeddings.vectors() if embeddings else None)
 
     @classmethod
     def build_collate_fn(cls, args: Arguments, train: bool) -> Callable[..., Any]:

@@ -6,10 +6,12 @@ import torch
 from espnet2.train.abs_espnet_model import AbsESPnetModel
 from torch import Tensor, nn
 
+from espnet2_aac.decode.beam import beam_search
 from espnet2_aac.encoders.base import takes_augment
 from espnet2_aac.errors import AacError, listing
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.model.losses import Forward
+from espnet2_aac.settings.inference import BeamConf
 from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.train.augment import build_augmenter
 from espnet2_aac.train.objective import Objective
@@ -57,6 +59,16 @@ class ESPnetAACModel(AbsESPnetModel):
         # In training, clips let devices count as accumulated batches do.
         weight = torch.tensor([len(speech) if self.training else len(targets)], device=speech.device)
         return losses["loss"][None], stats, weight
+
+    @torch.no_grad()
+    def caption(self, speech: Tensor, speech_lengths: Tensor, longest: int) -> list[tuple[int, ...]]:
+        """Each clip's tokens by beam search, up to `longest` with EOS. It draws no random number."""
+        device, decoder = next(self.model.parameters()).device, self.model.decoder
+        speech = speech[:, : int(speech_lengths.max())]
+        encoded = self.model.encode(*self._features(speech.to(device), speech_lengths.to(device)))
+        length = max(3, min(longest + 1, decoder.max_tokens or longest + 1))
+        conf = BeamConf(min_length=min(BeamConf().min_length, length - 1), max_length=length)
+        return [found[0].tokens if found else () for found in beam_search(decoder.start(encoded), conf)]
 
     def collect_feats(self, speech: Tensor, speech_lengths: Tensor, **_: Tensor) -> dict[str, Tensor]:
         features, lengths = self._features(speech, speech_lengths)

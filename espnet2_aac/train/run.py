@@ -14,6 +14,7 @@ from espnet2_aac.train.batches import EpochPlan
 from espnet2_aac.train.examples import Example, collect_examples
 
 if TYPE_CHECKING:
+    from espnet2_aac.store.tokenizer import CaptionTokenizer
     from espnet2_aac.store.trained import TrainedModel
 
 
@@ -33,6 +34,15 @@ class TrainingRun:
     @cached_property
     def valid_examples(self) -> list[Example]:
         return collect_examples(self.workspace, [self.valid_set])
+
+    @cached_property
+    def tokenizer(self) -> "CaptionTokenizer":
+        return self.workspace.tokenizer.load()
+
+    @cached_property
+    def longest_valid_caption(self) -> int:
+        """In tokens."""
+        return max(len(self.tokenizer.encode(text)) for example in self.valid_examples for text in example.captions)
 
     @cached_property
     def start_model(self) -> "TrainedModel | None":

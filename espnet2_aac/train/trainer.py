@@ -2,8 +2,10 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +13,38 @@ import torch
 from espnet2.main_funcs.average_nbest_models import average_nbest_models
 from espnet2.torch_utils.set_all_random_seed import set_all_random_seed
 from espnet2.train.reporter import Reporter
-from espnet2.train.trainer import Trainer
+from espnet2.train.trainer import Trainer, TrainerOptions
+from espnet2.utils.build_dataclass import build_dataclass
+from torch.nn.parallel import DistributedDataParallel
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio import formats
 from espnet2_aac.fileio.atomic import atomic_open, link
 from espnet2_aac.fileio.fingerprint import digest, file_digest
 from espnet2_aac.fileio.weights import load_checkpoint, load_strictly
+from espnet2_aac.settings.trainer import CIDER_D
+from espnet2_aac.text import normalize_caption
 from espnet2_aac.train.optimizer import WarmupLinearDecay
+from espnet2_aac.train.preprocess import Batch
+from espnet2_aac.train.run import TrainingRun
 from espnet2_aac.train.summary import AVERAGES, CHECKPOINT_FILE, SUMMARY_FILE, Summary, best_checkpoint
+from espnet2_aac.train.validation_captions import ValidationCaptions
 
 logger = logging.getLogger(__name__)
 
-_IN_HISTORY = re.compile(r"loss(?!_scale$).*|acc|optim0_lr0")
+_IN_HISTORY = re.compile(r"loss(?!_scale$).*|acc|cider_d|optim0_lr0")
+
+
+@dataclass
+class Options(TrainerOptions):
+    run: TrainingRun
 
 
 class AACTrainer(Trainer):
+    @classmethod
+    def build_options(cls, args: Namespace) -> Options:
+        return build_dataclass(Options, args)
+
     @classmethod
     def run(cls, **arguments: Any) -> None:
         options, plan = arguments["trainer_options"], arguments["train_iter_factory"].plan
@@ -62,6 +80,29 @@ class AACTrainer(Trainer):
         if super().train_one_epoch(**arguments):
             raise AacError(f"no update of epoch {epoch} had a finite gradient. Lower lr in optim_conf")
         return False
+
+    @classmethod
+    def validate_one_epoch(cls, model: Any, iterator: Iterable[Batch], **arguments: Any) -> None:
+        options, reporter = arguments["options"], arguments["reporter"]
+        run, own = options.run, model.module if isinstance(model, DistributedDataParallel) else model
+        scores = run.config.trainer.scores_captions
+        shows = options.use_tensorboard and not arguments["distributed_option"].dist_rank
+
+        def caption(speech: torch.Tensor, lengths: torch.Tensor) -> list[str]:
+            found = own.caption(speech, lengths, run.longest_valid_caption)
+            return [normalize_caption(run.tokenizer.decode(tokens)) for tokens in found]
+
+        captions = ValidationCaptions(run.valid_examples, caption)
+        batches = captions.passing(iterator, every_clip=scores) if scores or shows else iterator
+        super().validate_one_epoch(model=model, iterator=batches, **arguments)
+        if scores:
+            reporter.register({CIDER_D: captions.cider_d(arguments["distributed_option"].distributed)})
+            reporter.next()
+        if shows:
+            from torch.utils.tensorboard import SummaryWriter
+
+            with SummaryWriter(str(run.folder / "tensorboard" / "captions")) as writer:
+                writer.add_text("captions", captions.markdown(), reporter.get_epoch())
 
 
 @contextmanager
