@@ -20,7 +20,11 @@ LABELS = {
     "fense": "FENSE",
     "fer": "Fluency error rate",
     "vocab.cands": "Vocabulary",
+    # Ours, which show what chasing a metric does to captions.
+    "dangling": "Captions that dangle",
+    "top_trigram": "Most common 3-gram",
 }
+OUR_OWN = ("dangling", "top_trigram")
 _ALIASES = {"bleu": ["bleu_1", "bleu_2", "bleu_3", "bleu_4"], "vocab": ["vocab.cands"], "cider": ["cider_d"]}
 
 

@@ -18,6 +18,7 @@ from espnet2_aac.fileio.formats import Record
 from espnet2_aac.fluency import FluencyDetector
 from espnet2_aac.progress import progress
 from espnet2_aac.scoring import catalog, fense, java
+from espnet2_aac.scoring.phrases import dangles, top_phrase_metric
 from espnet2_aac.scoring.resampling import bleu_statistic, meteor_statistic, vocabulary_statistic
 from espnet2_aac.scoring.spice_cache import remembering
 from espnet2_aac.scoring.statistics import Metric, interval, mean_metric
@@ -130,6 +131,10 @@ class _Scorer:
                 model = load_sentence_model(fense.sentence_model(), "cpu")
                 similarity = sbert_sim(*self._both, sbert_model=model, device="cpu")[1]["sbert_sim"]
                 return mean_metric(similarity.numpy() * self._fluency_factor)
+            case "dangling":
+                return mean_metric(list(map(dangles, self._candidates)))
+            case "top_trigram":
+                return top_phrase_metric(self._candidates)
             case _:
                 size = float(vocab(self._candidates, None, return_all_scores=False))
                 distinct = [len(set(candidate.split())) for candidate in self._candidates]
