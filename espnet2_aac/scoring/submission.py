@@ -14,7 +14,7 @@ from espnet2_aac.config import Conf
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.atomic import atomic_open
 from espnet2_aac.fileio.formats import Record
-from espnet2_aac.scoring.catalog import LABELS
+from espnet2_aac.scoring.catalog import LABELS, OUR_OWN
 from espnet2_aac.scoring.join import candidates_for
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ _METRIC_KEYS = {_plain(name): name for name in LABELS} | {
 _BARE_TEMPLATE: Conf = {
     "submission": {"label": None, "name": None},
     "system": {"complexity": dict.fromkeys(("learnable_parameters", "frozen_parameters", "total_parameters"))},
-    "results": {"development_testing": dict.fromkeys(LABELS)},
+    "results": {"development_testing": dict.fromkeys(name for name in LABELS if name not in OUR_OWN)},
 }
 
 
