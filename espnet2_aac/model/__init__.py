@@ -10,5 +10,9 @@ LOSSES = Registry(
     "loss term",
     "losses",
     "losses_conf",
-    {"cross_entropy": "espnet2_aac.model.losses:CrossEntropy", "info_nce": "espnet2_aac.model.losses:InfoNce"},
+    {
+        "cross_entropy": "espnet2_aac.model.losses:CrossEntropy",
+        "info_nce": "espnet2_aac.model.losses:InfoNce",
+        "reward": "espnet2_aac.train.reward:Reward",
+    },
 )

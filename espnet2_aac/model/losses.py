@@ -1,5 +1,6 @@
 """What a loss term sees, and the paper's two: cross-entropy, and InfoNCE against the captions' embeddings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,7 @@ class Forward:
     target_lengths: Tensor  # (C,)
     target_clips: Tensor  # (C,), the clip of each caption
     caption_embeddings: Tensor | None  # (B, E), of each clip's first caption
+    references: Sequence[Sequence[str]] = ()  # all of each clip's captions, as text
 
 
 @dataclass(frozen=True)

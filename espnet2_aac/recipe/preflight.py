@@ -20,6 +20,7 @@ from espnet2_aac.fileio.fingerprint import Fingerprint, digest, signature
 from espnet2_aac.fileio.output import bring_up_to_date
 from espnet2_aac.fluency import FluencyDetector, detector_asset, detector_path
 from espnet2_aac.mixup.published import locate_published, published_assets
+from espnet2_aac.model import LOSSES
 from espnet2_aac.recipe.disk import disk_problems, measure_sets, needed_bytes
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.model_source import Import, ModelSource
@@ -96,7 +97,7 @@ class Preflight:
                 checks["Embedder (embedder_conf)"] = _loading(workspace.embedder)
             if not workspace.tokenizer.needs_captions:
                 checks["Tokenizer"] = _loading(workspace.tokenizer)
-            checks["Training config"] = _Check(self._check_training)
+            checks["Training config"] = _Check(self._check_training, self._loss_assets)
             if experiment.pretrained_model:
                 checks["--pretrained_model"] = _Check(self._check_start, self._start_assets)
             for part in (part for phase in experiment.phases for part in phase.config.init_params):
@@ -120,6 +121,10 @@ class Preflight:
         if inference.uses_detector or (source in ("published", "llm") and experiment.mixup_fluency):
             checks["Fluency"] = _Check(self._check_detector, self._detector_assets)
         return checks
+
+    def _loss_assets(self) -> list[Asset]:
+        terms = [term for phase in self._experiment.phases for term in phase.config.loss_terms]
+        return [asset for term in terms for asset in LOSSES.assets(term.name, term.conf)]
 
     def _start_assets(self) -> list[Asset]:
         parts = self._experiment.workspace.parts
@@ -204,7 +209,7 @@ class Preflight:
 def _conflicts(experiment: Experiment) -> Iterator[str]:
     """Settings that are each right, but not together."""
     model, inference = experiment.pretrain, experiment.inference
-    if not experiment.ngpu and (model.trainer.use_amp or experiment.finetune.trainer.use_amp):
+    if not experiment.ngpu and any(phase.config.trainer.use_amp for phase in experiment.phases):
         yield "Training config: use_amp needs a GPU, but --ngpu is 0"
     if inference.uses_embedder and model.embedder is None:
         yield f"Decoding config: {NO_EMBEDDING_HEAD}"
