@@ -20,7 +20,7 @@ _DESCRIBE_THE_MODEL = ("encoder", "postencoder", "model_conf", "decoder", "token
 _AS_GIVEN = (
     "workdir", "train_set", "valid_set", "mixup_source", "mixup_file", "pretrained_model", "inference_aac_model",
     "other_encoder_args", "submission_set", "submission_label", "submission_template", "submission_report",
-    "pretrain_tag",
+    "pretrain_tag", "finetune_tag",
 )  # fmt: skip
 
 
@@ -33,9 +33,7 @@ def configure(options: Mapping[str, str]) -> Experiment:
         pretrain_conf["encoder_conf"] = {"checkpoint": options["beats"]} | (pretrain_conf.get("encoder_conf") or {})
     pretrain = TrainConfig.from_conf(pretrain_conf, pretrain_where)
 
-    changes, finetune_where = _layered(options, "finetune")
-    if keys := [key for key in changes if str(key).startswith(_DESCRIBE_THE_MODEL)]:
-        raise AacError(f"{finetune_where}: {keys[0]!r} describes the model, so it belongs in {options['aac_config']}")
+    changes, finetune_where = _later_phase(options, "finetune")
     not_inherited: Conf = {"epoch_clips": None} | ({} if options["pretrained_model"] else {"init_param": []})
     finetune = TrainConfig.from_conf(merge(pretrain_conf | not_inherited, changes), finetune_where)
 
@@ -55,7 +53,7 @@ def configure(options: Mapping[str, str]) -> Experiment:
 
     default_tag = _default_tag(options) + "_raw" * (pretrain.feats_type == "raw")
     names = (Path(options[name]).stem for name in ("inference_config", "inference_aac_model"))
-    default_inference_tag = "_".join(filter(None, names))
+    default_inference_tag = "_".join(filter(None, names)) + "_reward" * bool(options["reward_config"])
     settings = {name: options[name] for name in _AS_GIVEN} | {
         "tag": options["tag"] or default_tag,
         "test_sets": options["test_sets"].split(),
@@ -66,6 +64,7 @@ def configure(options: Mapping[str, str]) -> Experiment:
         "llm": llm,
         "pretrain": pretrain,
         "finetune": finetune,
+        "reward": _reward(options, finetune),
         "inference": build(InferenceConfig, *_layered(options, "inference")),
         "inference_tag": options["inference_tag"] or default_inference_tag,
         "metrics": resolve_names(options["metrics"].split()),
@@ -75,6 +74,27 @@ def configure(options: Mapping[str, str]) -> Experiment:
     for name in experiment.inference.rerank_conf:
         SCORERS.target(name)
     return variant_of(experiment, *options["variant"].split(":", 1)) if ":" in options["variant"] else experiment
+
+
+def _later_phase(options: Mapping[str, str], kind: str) -> tuple[Conf, str]:
+    changes, where = _layered(options, kind)
+    if keys := [key for key in changes if str(key).startswith(_DESCRIBE_THE_MODEL)]:
+        raise AacError(f"{where}: {keys[0]!r} describes the model, so it belongs in {options['aac_config']}")
+    return changes, where
+
+
+def _reward(options: Mapping[str, str], finetune: TrainConfig) -> TrainConfig | None:
+    """Its config is laid over fine-tuning's, with the reward as one more loss term."""
+    if not options["reward_config"]:
+        if options["reward_args"]:
+            raise AacError("--reward_args is laid over --reward_config, which is not given")
+        return None
+    changes, where = _later_phase(options, "reward")
+    own: Conf = {"epoch_clips": None, "init_param": [], "start_from": None, "losses": {"reward": 1.0}}
+    reward = TrainConfig.from_conf(merge(merge(finetune.to_conf(), own), changes), where)
+    if reward.freeze_encoder and not finetune.freeze_encoder:
+        raise AacError(f"{where}: an encoder that fine-tuning changed cannot be frozen again")
+    return reward
 
 
 def _default_tag(options: Mapping[str, str]) -> str:
@@ -90,7 +110,7 @@ def _keeps_former(options: Mapping[str, str]) -> bool:
     own = [options["tag"]] if options["tag"] else [_default_tag(options) + "_raw" * (options["feats_type"] == "raw")]
     folders = (
         Path(options["workdir"], "exp", tag, phase)
-        for tag in (*own, options["pretrain_tag"], "train")
+        for tag in (*own, options["pretrain_tag"], options["finetune_tag"], "train")
         for phase in ("pretrain", "finetune")
     )
     recorded = next(filter(None, map(read_record, folders)), None)

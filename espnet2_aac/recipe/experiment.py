@@ -65,6 +65,8 @@ class Experiment:
     score_valid: bool = False
     ensemble_tags: tuple[str, ...] = ()
     retrieval: bool = False
+    reward: TrainConfig | None = None
+    finetune_tag: str = ""
 
     def __post_init__(self) -> None:
         require(self.train_set and self.valid_set and self.test_sets, "name a train_set, a valid_set and test_sets")
@@ -72,7 +74,7 @@ class Experiment:
             not (self.pretrain_tag and self.pretrained_model), "give --pretrain_tag or --pretrained_model, not both"
         )
         names = self.tag, self.pretrain_tag or self.tag, self.inference_tag, *self.training_sets, *self.decoded_sets
-        for name in *names, *self.ensemble_tags:
+        for name in *names, self.finetune_tag or self.tag, *self.ensemble_tags:
             require("/" not in name and name not in ("", ".", ".."), f"{name!r} cannot be the name of a folder")
         if self.ensemble_tags:
             require(len(self.ensemble_tags) > 1, "--ensemble_tags takes two tags or more")
@@ -112,11 +114,15 @@ class Experiment:
             return []
         phases: list[Phase] = []
         if self.pretrains:
-            folder = self.folder.with_name(self.pretrain_tag or self.tag) / "pretrain"
+            folder = self.folder.with_name(self.pretrain_tag or self.finetune_tag or self.tag) / "pretrain"
             sets = self.pretrain_sets or (() if self.has_mixups else (self.train_set,))
             phases.append(Phase("pretrain", folder, self.pretrain, sets, self.has_mixups, None))
         start = phases[-1] if phases else self.pretrained_model
-        return [*phases, Phase("finetune", self.folder / "finetune", self.finetune, (self.train_set,), False, start)]
+        folder = self.folder.with_name(self.finetune_tag or self.tag) / "finetune"
+        phases.append(Phase("finetune", folder, self.finetune, (self.train_set,), False, start))
+        if self.reward:
+            phases.append(Phase("reward", self.folder / "reward", self.reward, (self.train_set,), False, phases[-1]))
+        return phases
 
     @property
     def trains(self) -> bool:

@@ -106,4 +106,4 @@ def _differences(conf: Conf, paper: Conf) -> dict[str, str]:
 
 
 def _title(phase: str) -> str:
-    return "Pre-training" if phase == "pretrain" else "Fine-tuning"
+    return {"pretrain": "Pre-training", "reward": "Reward training"}.get(phase, "Fine-tuning")

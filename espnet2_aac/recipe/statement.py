@@ -37,7 +37,9 @@ def statement(reranker: Reranker, set_name: str) -> list[str]:
 def all_settings(experiment: Experiment) -> Conf:
     """Flat, for `compare`. Training's count only where the model was trained here."""
     conf: Conf = {"inference": asdict(experiment.inference), "inference_aac_model": experiment.inference_aac_model}
-    conf |= {phase.name: phase.config.to_conf() for phase in experiment.phases}
+    conf |= {phase.name: flatten(phase.config.to_conf()) for phase in experiment.phases}
+    if "reward" in conf:  # only what sets it apart, since the runs that it is compared with have no such phase
+        conf["reward"] = {key: value for key, value in conf["reward"].items() if conf["finetune"].get(key) != value}
     options = _OPTIONS * experiment.trains + _PRETRAINING_OPTIONS * experiment.pretrains
     return flatten(conf | {name: getattr(experiment, name) for name in options})
 

@@ -49,6 +49,7 @@ STEPS = {
     "embed_mixup_captions": Step(7, dumps.mixup_embeddings),
     "pretrain": Step(8, partial(_phase, "pretrain")),
     "finetune": Step(9, partial(_phase, "finetune")),
+    "reward": Step(9, partial(_phase, "reward")),
     "import_model": Step(10, lambda e: [] if e.trains else [Import(e)]),
     "format_for_decoding": Step(10, formatted_for_decoding),
     "decode": Step(10, decodings),

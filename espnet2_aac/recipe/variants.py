@@ -24,7 +24,7 @@ def variant_of(experiment: Experiment, model: str, method: str) -> Experiment:
     decoded = replace(experiment, inference=inference, inference_tag=tag)
     if model == "full":
         return decoded
-    variant = replace(decoded, tag=f"{experiment.tag}_{model}", pretrain_tag="")
+    variant = replace(decoded, tag=f"{experiment.tag}_{model}", pretrain_tag="", finetune_tag="")
     if model == "no_embedding":
         return _changed(variant, {"embedder": None})
     if model == "other_encoder":
@@ -42,8 +42,10 @@ def variant_of(experiment: Experiment, model: str, method: str) -> Experiment:
 
 
 def _changed(experiment: Experiment, changes: Conf) -> Experiment:
-    pretrain, finetune = (
-        TrainConfig.from_conf(merge(config.to_conf(), changes), "--other_encoder_args")
-        for config in (experiment.pretrain, experiment.finetune)
+    def changed(config: TrainConfig) -> TrainConfig:
+        return TrainConfig.from_conf(merge(config.to_conf(), changes), "--other_encoder_args")
+
+    reward = experiment.reward and changed(experiment.reward)
+    return replace(
+        experiment, pretrain=changed(experiment.pretrain), finetune=changed(experiment.finetune), reward=reward
     )
-    return replace(experiment, pretrain=pretrain, finetune=finetune)

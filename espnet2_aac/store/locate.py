@@ -28,7 +28,7 @@ def locate_model(source: str | Path) -> Path:
         if path.suffix == ".pth" and not (path.parent / CARD_FILE).is_file():
             raise AacError(f"{path}: a checkpoint needs the {CARD_FILE} of its training folder beside it")
         return path
-    for folder in path, path / "finetune", path / "imported":
+    for folder in path, path / "reward", path / "finetune", path / "imported":
         if (folder / CARD_FILE).is_file():
             if not (weights := folder / read_card(folder).weights).is_file():
                 raise AacError(f"{weights}: no such file; has training finished an epoch?")

@@ -73,6 +73,7 @@ stage8() {
 
 stage9() {
     single "$cuda_cmd" "$ngpu" finetune
+    single "$cuda_cmd" "$ngpu" reward
 }
 
 stage10() {  # [SET]

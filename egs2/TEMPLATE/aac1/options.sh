@@ -32,8 +32,11 @@ aac_config=conf/train.yaml          # the model and its pre-training
 aac_args=                           # laid over it, such as "--max_epoch 20 --optim_conf lr=1e-4"
 finetune_config=conf/finetune.yaml  # what differs in fine-tuning
 finetune_args=                      # laid over it
+reward_config=                      # adds reward training after fine-tuning: what differs in it
+reward_args=                        # laid over it
 feats_type=                         # dumped (the default), or raw: the encoder runs in the loop
 pretrain_tag=                       # share this tag's pre-training, as a sweep over fine-tuning does
+finetune_tag=                       # share this tag's fine-tuning too, as a sweep over reward training does
 pretrained_model=                   # fine-tune this model, and skip stages 6 to 8
 
 ## Decoding and scoring
