@@ -9,6 +9,7 @@ ENCODERS = Registry(
     {
         "beats": "espnet2_aac.encoders.beats:Beats",
         "cnn14": "espnet2_aac.encoders.cnn14:Cnn14",
+        "extracted": "espnet2_aac.encoders.extracted:Extracted",
         "transformers": "espnet2_aac.encoders.huggingface:TransformersEncoder",
     },
 )

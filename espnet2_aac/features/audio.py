@@ -35,6 +35,10 @@ class Audio:
     stored_digest: str | None  # of what the file gives back, if that is known
     former_digest: str | None = None  # under which a dump of version 1 had it, cut short
 
+    @property
+    def length(self) -> str:
+        return f"{self.samples / self.sample_rate:.1f} s"
+
     def read(self) -> Wave:
         with discarding_if_damaged(self.shard_file, self.stage):
             wave = read_audio(self.path, self.sample_rate)
@@ -48,7 +52,7 @@ class Audio:
 
 class AudioDump[Item: Identified](Dump[Item]):
     name = "audio"
-    payload_suffix = ""
+    payload_suffix: str | None = ""
     fields = frozenset({"id", "path", "samples", "digest"})
     sample_rate: int
 
@@ -101,13 +105,16 @@ class FormattedAudio(AudioDump[Clip]):
     """
 
     stage = 3
+    content, table = "audio", "wav.scp"  # for messages
 
     def __init__(self, clips: Callable[[], list[Clip]], folder: Path, sample_rate: int, max_bad_share: float) -> None:
         super().__init__(folder)
         self._clips, self.sample_rate, self.max_bad_share = clips, sample_rate, max_bad_share
 
     def list_items(self) -> list[Clip]:
-        return self._clips()
+        if cause := (clips := self._clips())[0].no_audio:
+            raise AacError(f"{cause}. To train on its features, give --feats_type extracted")
+        return clips
 
     def identify(self, items: Sequence[Clip]) -> object:
         return [(c.id, str(c.path), c.span, *self._stamps[c.id], *_place_in_file(c)) for c in items]
@@ -138,7 +145,7 @@ class FormattedAudio(AudioDump[Clip]):
         """Clips that stop the recipe are tried again, since the cause may have been elsewhere than in their files."""
         missing = [str(clip.path) for clip in self.missing if self._stamps[clip.id][0] is None]
         if len(missing) > self.max_bad_share * len(self.items):
-            raise AacError(f"data/{self.folder.name}/wav.scp: no such audio file: {listing(missing)}")
+            raise AacError(f"data/{self.folder.name}/{self.table}: no such {self.content} file: {listing(missing)}")
         again = [self.items[key] for key in self.problems if self._is_too_bad]
         for name in {self.records[clip.id]["shard"] for clip in again}:
             self.save_shard(name, [record for record in self.shards[name] if "problem" not in record])

@@ -34,7 +34,7 @@ class Features:
 def encode_clips(encoder: Any, clips: Sequence[Audio], device: str) -> Iterator[Matrix]:
     from espnet2_aac.encoders.base import encode_waves
 
-    for clip, features in zip(clips, encode_waves(encoder, map(Audio.read, clips), device), strict=True):
+    for clip, features in zip(clips, encode_waves(encoder, (clip.read() for clip in clips), device), strict=True):
         if not np.isfinite(matrix := features.float().cpu().numpy()).all():
             raise AacError(f"{clip.path}: the encoder's output for clip {clip.id} is NaN or infinite")
         yield matrix

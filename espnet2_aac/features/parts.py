@@ -6,6 +6,7 @@ whether its output is current need not import torch.
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -125,6 +126,41 @@ class EncoderPart(Part):
         from espnet2_aac.store.encoder import restore_encoder
 
         return restore_encoder(self.card, state_from_bytes(self.weights(), self.folder), self.folder).to(device)
+
+
+@dataclass(frozen=True)
+class ExtractedPart(EncoderPart):
+    """Stands for whatever made a user's features. Only the data knows their size."""
+
+    size: Callable[[], int]
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.component, self._full_conf)
+
+    def assets(self) -> list[Asset]:
+        return []
+
+    def is_current(self) -> bool:
+        with suppress(AacError):  # stage 2 has yet to write or to mend the data
+            return super().is_current()
+        return False
+
+    def describe(self) -> Record:
+        from espnet2_aac.encoders.base import build_encoder
+        from espnet2_aac.fileio.weights import state_to_bytes
+        from espnet2_aac.store.encoder import encoder_digest
+
+        name, conf = self.component, self._full_conf
+        if (encoder := build_encoder(name, conf)).bands < 1:
+            raise AacError("encoder_conf: bands must be above 0")
+        write_bytes(self.folder / ENCODER_FILE, state_to_bytes({}))
+        sizes = encoder.sample_rate, encoder.bands, encoder.output_size()
+        return asdict(EncoderCard(name, conf, *sizes, 1, 0, encoder_digest(name, conf, {})))
+
+    @cached_property
+    def _full_conf(self) -> Conf:
+        return {"size": self.size()} | self.conf
 
 
 class EmbedderPart(Part):

@@ -6,21 +6,23 @@ It remembers what it has read. Build another to see what has been written since.
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from espnet2_aac.encoders import ENCODERS
+from espnet2_aac.errors import AacError
 from espnet2_aac.features.audio import AudioDump, FormattedAudio
 from espnet2_aac.features.embeddings import Embeddings
 from espnet2_aac.features.encoder_features import LOSSLESS_BITS, FeatureDump
+from espnet2_aac.features.extracted import ExtractedFeatures, feature_size
 from espnet2_aac.features.left_out import read_left_out
 from espnet2_aac.features.mixed_audio import MixedAudio
-from espnet2_aac.features.parts import EmbedderPart, EncoderPart, Part, TokenizerPart
+from espnet2_aac.features.parts import EmbedderPart, EncoderPart, ExtractedPart, Part, TokenizerPart
 from espnet2_aac.fileio.datadir import Clip, read_captions, read_data_dir
 from espnet2_aac.fileio.fingerprint import digest
 from espnet2_aac.mixup.directory import is_mixup_dir, read_source_set, shared_name
-from espnet2_aac.settings.model import Architecture
+from espnet2_aac.settings.model import NO_AUDIO, Architecture
 from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.card import EncoderCard
 
@@ -59,7 +61,8 @@ class Workspace:
 
     @cached_property
     def encoder(self) -> EncoderPart:
-        return EncoderPart(self._parts_dir, self.config.encoder, self.config.encoder_conf)
+        named = self._parts_dir, self.config.encoder, self.config.encoder_conf
+        return ExtractedPart(*named, self._feature_size) if self.config.extracted else EncoderPart(*named)
 
     @cached_property
     def embedder(self) -> EmbedderPart | None:
@@ -87,10 +90,13 @@ class Workspace:
         )
 
     def recorded(self, name: str, sample_rate: int | None = None) -> FormattedAudio:
-        """By default at the rate of the config's encoder."""
-        rate, share = sample_rate or self.encoder.card.sample_rate, self.bad_shares.get(name, 0)
-        folder = self.audio_dir(name, rate)
-        return self._once(lambda: FormattedAudio(lambda: self.clips(name), folder, rate, share), "audio", name, rate)
+        """By default at the rate of the config's encoder. At `NO_AUDIO`, the features of the set's `feats.scp`."""
+        rate = self.encoder.card.sample_rate if sample_rate is None else sample_rate
+        clips, share = partial(self.clips, name), self.bad_shares.get(name, 0)
+        if rate == NO_AUDIO:
+            folder = self.root / "dump" / "extracted" / name
+            return self._once(lambda: ExtractedFeatures(clips, self.data(name), folder, share), "extracted", name)
+        return self._once(lambda: FormattedAudio(clips, self.audio_dir(name, rate), rate, share), "audio", name, rate)
 
     def mixed(self, name: str) -> MixedAudio:
         source = self.recorded(read_source_set(self.data(name)))
@@ -122,6 +128,11 @@ class Workspace:
     @property
     def _parts_dir(self) -> Path:
         return self.root / "downloads" / "models"
+
+    def _feature_size(self) -> int:
+        if not self.training_sets:
+            raise AacError("the size of extracted features is that of the training set's, and there is none")
+        return feature_size(self.data(self.training_sets[-1]))
 
     def _load_encoder(self, device: str) -> Any:
         return self._once(lambda: self.encoder.load(device), "encoder", device)

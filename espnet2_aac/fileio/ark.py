@@ -4,6 +4,7 @@ import io
 import struct
 import zlib
 from pathlib import Path
+from tokenize import TokenError
 from typing import BinaryIO
 
 import numpy as np
@@ -15,6 +16,13 @@ type Matrix = NDArray[np.float32]
 
 _COMPRESSION_METHOD = {32: None, 16: 3, 8: 5}  # Kaldi's kTwoByteAuto and kOneByteAuto
 _MAX_VALUES = 1 << 28
+_MATRIX_MARKS = (b"\0BFM ", b"\0BDM ", b"\0BCM ", b"\0BCM2 ", b"\0BCM3 ")
+_OTHER_MARKS: dict[bytes | tuple[bytes, ...], str] = {
+    (b"\0BFV ", b"\0BDV ", b"\0B\4"): "a vector",
+    b"[": "Kaldi's text format",
+    (b"RIFF", b"fLaC", b"AUDIO"): "audio",
+    (b"PKL", b"NPY"): "a Python object",
+}
 
 
 def append_matrix(stream: BinaryIO, key: str, matrix: Matrix, bits: int) -> tuple[int, int]:
@@ -45,7 +53,7 @@ def read_matrix(location: str, checksum: int | None = None) -> Matrix:
                 raise ValueError("no matrix of a possible size")
             stream.seek(int(offset))
             with np.errstate(all="ignore"):  # a damaged header may overflow
-                matrix = np.require(read_matrix_or_vector(stream), np.float32, "W")
+                matrix = np.require(read_matrix_or_vector(stream), np.float32, ["C", "W"])
             size = stream.tell() - stream.seek(int(offset))
             if checksum is not None and checksum != zlib.crc32(stream.read(size)):
                 raise ValueError("another checksum")
@@ -54,9 +62,43 @@ def read_matrix(location: str, checksum: int | None = None) -> Matrix:
             raise AacError(f"{location}: damaged or cut off") from error
 
 
+def read_features(path: Path, offset: int | None) -> Matrix:
+    """A user's matrix: in an ark, or alone in a file of Kaldi's or NumPy's format."""
+    if not path.is_file():
+        raise AacError(f"{path}: no such file")
+    with path.open("rb") as stream:
+        stream.seek(offset or 0)
+        header = stream.read(22)
+    if offset is None and header.startswith(b"\x93NUMPY"):
+        return _read_npy(path)
+    location = f"{path}:{offset or 0}"
+    if not header:
+        raise AacError(f"{location}: past the end of the file, which is cut off or has been written anew")
+    if not header.startswith(_MATRIX_MARKS):
+        found = next((kind for mark, kind in _OTHER_MARKS.items() if header.lstrip(b" ").startswith(mark)), None)
+        advice = "The offsets must be those that were written with this very ark"
+        raise AacError(f"{location}: {found}, not a binary matrix" if found else f"{location}: no matrix. {advice}")
+    if len(header) >= 15 and _declared_values(header.ljust(22, b"\0")) == 0:
+        raise AacError(f"{location}: the matrix is empty")
+    return read_matrix(location)
+
+
+def _read_npy(path: Path) -> Matrix:
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError, SyntaxError, TokenError) as error:
+        raise AacError(f"{path}: damaged, cut off, or no array of numbers") from error
+    if array.ndim != 2 or not 0 < array.size <= _MAX_VALUES or array.dtype.kind != "f":
+        raise AacError(f"{path}: must be a matrix of floats (steps, size), not {array.dtype} of shape {array.shape}")
+    with np.errstate(over="ignore"):  # the caller refuses what is not finite
+        return np.array(array, np.float32, order="C")
+
+
 def _declared_values(header: bytes) -> int:
-    if header.startswith(b"\0BFM "):
+    if header.startswith((b"\0BFM ", b"\0BDM ")):
         rows, columns = struct.unpack_from("<xixi", header, 5)
+    elif header.startswith(b"\0BCM "):
+        rows, columns = struct.unpack_from("<8xii", header, 5)
     elif header.startswith((b"\0BCM2 ", b"\0BCM3 ")):
         rows, columns = struct.unpack_from("<8xii", header, 6)
     else:

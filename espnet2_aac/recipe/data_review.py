@@ -52,13 +52,13 @@ class DataReview(Output):
         for source in experiment.training_sets:
             heard = {clip.digest for clip in experiment.workspace.recorded(source).clips.values()}
             for name, role in held_out.items():
-                clips = experiment.workspace.recorded(name).clips
+                clips = (dump := experiment.workspace.recorded(name)).clips
                 if name == source:
                     leaks.append(f"The {role} set {name} is trained on, so its scores are not honest.")
                 elif shared := [key for key, clip in clips.items() if clip.digest in heard]:
                     leaks.append(
-                        f"{len(shared):,} of the {len(clips):,} clips of the {role} set {name} have the same audio as "
-                        f"clips of {source}, which is trained on ({listing(shared, 3)})."
+                        f"{len(shared):,} of the {len(clips):,} clips of the {role} set {name} have the same "
+                        f"{dump.content} as clips of {source}, which is trained on ({listing(shared, 3)})."
                     )
         return leaks
 

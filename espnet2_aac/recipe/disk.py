@@ -28,7 +28,7 @@ _COPIES_OF_THE_WEIGHTS = 13
 def measure_sets(experiment: Experiment) -> SetSizes:
     """From a sample of each data directory that is there already."""
     sizes = dict[str, tuple[int, float]]()
-    for name in experiment.recorded_sets:
+    for name in () if experiment.pretrain.extracted else experiment.recorded_sets:
         with suppress(AacError):  # stage 2 has yet to write or to mend it
             clips, seconds = experiment.workspace.clips(name), []
             for clip in clips[:: 1 + len(clips) // 50]:
@@ -54,7 +54,7 @@ def needed_bytes(experiment: Experiment, sets: SetSizes, parameters: int) -> dic
             seconds * values * value_bytes * _share_left(lambda: workspace.features(name(), lossless))
         )
 
-    for name in sets.keys() & set(experiment.recorded_sets):
+    for name in () if config.extracted else sets.keys() & set(experiment.recorded_sets):
         add(sets[name][0] * sets[name][1], 4, name in (experiment.valid_set, *experiment.test_sets), partial(str, name))
     if dumped and experiment.has_mixups and experiment.train_set in sets:
         seconds = experiment.mixup_count * sets[experiment.train_set][1] * _MIXUP_LENGTH

@@ -22,6 +22,8 @@ from espnet2_aac.settings.mixups import LlmSettings
 
 logger = logging.getLogger(__name__)
 
+NO_AUDIO_TO_MIX = "mix-ups are made of audio, and feats_type: extracted reads none. Give --mixup_source none"
+
 _SEED = 0
 
 
@@ -63,7 +65,8 @@ class Mixups(Stamped):
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        experiment = self.experiment
+        if (experiment := self.experiment).pretrain.extracted:
+            raise AacError(NO_AUDIO_TO_MIX)
         clips = [(clip.id, clip.name, clip.captions) for clip in self._clips()]
         published = locate_published(experiment.mixup_file) if experiment.mixup_source == "published" else None
         source = (

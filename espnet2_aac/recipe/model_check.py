@@ -14,6 +14,7 @@ from espnet2_aac.features.workspace import encoder_id
 from espnet2_aac.fileio.fingerprint import Fingerprint, digest
 from espnet2_aac.fileio.output import Stamped
 from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.settings.model import NO_AUDIO
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,8 @@ class ModelCheck(Stamped):
             for name, share in sorted(workspace.bad_shares.items())
             for dump in [workspace.recorded(name)]
         ]
+        if self.experiment.pretrain.extracted:
+            value = digest(value, [(c.id, c.digest) for name in sets for c in workspace.recorded(name).clips.values()])
         former = (value,) if not any(problems for _, problems, _ in tolerant) else ()
         return Fingerprint(self.folder, self.name, digest(value, tolerant), (), (LEFT_OUT_FILE,), former)
 
@@ -72,6 +75,8 @@ class ModelCheck(Stamped):
             )
 
         misfit = self._trial(device)
+        if config.extracted:
+            self._try_every_shape(misfit)
         strict = [name for name in experiment.recorded_sets if name not in workspace.bad_shares]
         clips = sorted((c for name in strict for c in workspace.recorded(name).clips.values()), key=lambda c: c.samples)
         for clip in clips[-1], clips[0]:  # a mix-up is as long as its longer clip, so these cover the mix-ups too
@@ -84,6 +89,16 @@ class ModelCheck(Stamped):
                 logger.warning(
                     "%d clips of %s cannot be used, and are left out. %s lists them", len(causes), name, path
                 )
+
+    def _try_every_shape(self, misfit: Callable[[Audio], str]) -> None:
+        """Unlike an encoder's output, a user's matrices may differ between sets, or not fill their last step."""
+        workspace = self.experiment.workspace
+        card = workspace.encoder.card
+        for name in self.experiment.recorded_sets:
+            first, *_ = clips = list(workspace.recorded(name).clips.values())
+            for clip in first, *(clip for clip in clips if clip.samples % card.bands):
+                if clip.samples % card.bands or clip.read().shape[1] != card.output_size:
+                    raise AacError(f"data/{name}: {_described(clip, misfit(clip))}")
 
     def _unusable(self, name: str, short: Audio, long: Audio, misfit: Callable[[Audio], str]) -> dict[str, str]:
         """`short` and `long` fit. Beyond each, bisection finds the first clip that does not."""
@@ -114,7 +129,7 @@ class ModelCheck(Stamped):
         @cache
         @torch.no_grad()
         def misfit(clip: Audio) -> str:
-            if clip.samples / clip.sample_rate > _SURELY_TOO_LONG * max_seconds + 1:
+            if clip.sample_rate != NO_AUDIO and clip.samples / clip.sample_rate > _SURELY_TOO_LONG * max_seconds + 1:
                 way_out = "Cut the clip, or train with a higher max_steps or downsample_stride in model_conf"
                 return f"too long: the model takes about {max_seconds:.1f} s. {way_out}"
             wave = torch.from_numpy(clip.read()).to(device)
@@ -133,4 +148,4 @@ class ModelCheck(Stamped):
 
 
 def _described(clip: Audio, cause: str) -> str:
-    return f"clip {clip.id} ({clip.path}, {clip.samples / clip.sample_rate:.1f} s): {cause}"
+    return f"clip {clip.id} ({clip.path}, {clip.length}): {cause}"

@@ -23,6 +23,7 @@ from espnet2_aac.mixup.published import locate_published, published_assets
 from espnet2_aac.model import LOSSES
 from espnet2_aac.recipe.disk import disk_problems, measure_sets, needed_bytes
 from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.recipe.mixups import NO_AUDIO_TO_MIX
 from espnet2_aac.recipe.model_source import Import, ModelSource
 from espnet2_aac.scoring import catalog
 from espnet2_aac.scoring.fense import fetch_fense_models
@@ -92,14 +93,17 @@ class Preflight:
         experiment, workspace, checks = self._experiment, self._experiment.workspace, {}
         inference, source = experiment.inference, experiment.has_mixups and experiment.mixup_source
         if experiment.trains:
-            checks["Encoder (encoder_conf, or BEATS in db.sh)"] = _loading(workspace.encoder)
+            extracted = experiment.pretrain.extracted  # then the model's size is known only after stage 2
+            if not extracted:
+                checks["Encoder (encoder_conf, or BEATS in db.sh)"] = _loading(workspace.encoder)
             if workspace.embedder:
                 checks["Embedder (embedder_conf)"] = _loading(workspace.embedder)
             if not workspace.tokenizer.needs_captions:
                 checks["Tokenizer"] = _loading(workspace.tokenizer)
             checks["Training config"] = _Check(self._check_training, self._loss_assets)
             if experiment.pretrained_model:
-                checks["--pretrained_model"] = _Check(self._check_start, self._start_assets)
+                check = partial(locate_model, experiment.pretrained_model) if extracted else self._check_start
+                checks["--pretrained_model"] = _Check(check, self._start_assets)
             for part in (part for phase in experiment.phases for part in phase.config.init_params):
                 checks[f"init_param {part.text}"] = _Check(
                     partial(locate_model, part.model), partial(_model, part.model)
@@ -211,6 +215,8 @@ def _conflicts(experiment: Experiment) -> Iterator[str]:
     model, inference = experiment.pretrain, experiment.inference
     if not experiment.ngpu and any(phase.config.trainer.use_amp for phase in experiment.phases):
         yield "Training config: use_amp needs a GPU, but --ngpu is 0"
+    if model.extracted and experiment.has_mixups:
+        yield f"Mix-ups: {NO_AUDIO_TO_MIX}"
     if inference.uses_embedder and model.embedder is None:
         yield f"Decoding config: {NO_EMBEDDING_HEAD}"
     if inference.search_conf.max_length > model.max_caption_tokens:

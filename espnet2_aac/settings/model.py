@@ -9,6 +9,7 @@ from espnet2_aac.validation import build, require, settings
 
 RELEASED_MODEL = "slseanwu/beats-conformer-bart-audio-captioner"
 RELEASE_FILES = ("config.json", "pytorch_model.bin")
+NO_AUDIO = 0  # as the sample rate of a model that was trained on a user's own features
 
 
 @settings

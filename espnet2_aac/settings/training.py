@@ -16,6 +16,7 @@ from espnet2_aac.settings.trainer import TRAINER_KEYS, TrainerOptions
 from espnet2_aac.validation import build, require, settings
 
 LEARNED_TOKENIZER = "from_captions"
+EXTRACTED = "extracted"  # a feats_type, and the encoder that stands for it
 
 
 @settings
@@ -62,7 +63,7 @@ class TrainConfig:
     encoder: str = "beats"
     encoder_conf: dict[str, Any] = field(default_factory=dict)
     freeze_encoder: bool = True
-    feats_type: Literal["dumped", "raw"] = "dumped"
+    feats_type: Literal["dumped", "raw", "extracted"] = "dumped"
     feats_bits: Literal[8, 16, 32] = 16  # of the dumped training features
     postencoder: str = "conformer"
     postencoder_conf: dict[str, Any] = field(default_factory=dict)
@@ -86,6 +87,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         require(self.freeze_encoder or self.feats_type == "raw", "freeze_encoder: false needs --feats_type raw")
+        require(self.extracted or self.encoder.lower() != EXTRACTED, "encoder: extracted needs feats_type: extracted")
         _ = self.init_params  # for its check
         require(self.losses.get("info_nce", 1) > 0, "losses: info_nce must be above 0; 'embedder: none' drops it")
         require(self.embedder or "info_nce" not in self.losses, "losses: info_nce needs an embedder")
@@ -96,6 +98,11 @@ class TrainConfig:
         statistics = [term.statistic for term in self.loss_terms]
         require(0 < len(statistics) == len(set(statistics)), "losses: there must be a term, and no two of one name")
         self.trainer.check_criteria(["acc", "loss", *statistics])
+
+    @property
+    def extracted(self) -> bool:
+        """Whether the features are those of the data directories' `feats.scp`."""
+        return self.feats_type == EXTRACTED
 
     @property
     def init_params(self) -> list[InitParam]:
@@ -146,6 +153,8 @@ class TrainConfig:
         }:  # one name stands for a list, and a list for weights of 1
             names = own[key] if isinstance(own[key], dict | list) else [own[key]] * (str(own[key]).lower() != "none")
             own[key] = dict.fromkeys(map(str, names), 1) if key == "losses" and isinstance(names, list) else names
+        if own.get("feats_type") == EXTRACTED != own.get("encoder"):  # the features take that encoder's place
+            own |= {"encoder": EXTRACTED, "encoder_conf": {}}
         config = build(cls, {"decoder_conf": {}} | own | {"trainer": trainer}, where)
         if config.tokenizer == LEARNED_TOKENIZER:
             learned = build(TokenizerConf, config.tokenizer_conf, f"{where}: tokenizer_conf")
