@@ -107,8 +107,13 @@ def _reference_columns(columns: Iterable[str]) -> list[str]:
 
 def _name(row: Row, column: str) -> str:
     name = row.cells[column]
-    if not name.strip() or "\n" in name:
-        raise AacError(f"{row.where}: the file name is empty or holds a line break")
+    if not name.strip():
+        raise AacError(
+            f"{row.where}: the file name is empty, in the column {column!r}. "
+            "If this line is the rest of the row above, join the two"
+        )
+    if "\n" in name:
+        raise AacError(f"{row.where}: the file name holds a line break")
     return name
 
 

@@ -49,7 +49,7 @@ class Excerpt:
 
     @property
     def start_seconds(self) -> float | None:
-        return float(self.start) if re.fullmatch(rf"{_TIME.pattern}(?:[eE][+-]?[0-9])?", self.start) else None
+        return float(self.start) if re.fullmatch(rf"{_TIME.pattern}(?:[eE][+-]?0?[0-9])?", self.start) else None
 
 
 class ExcerptIndex:

@@ -44,12 +44,13 @@ def read_text(path: Path, encoding: str | None = None, advice: str = "") -> str:
             text = path.read_text(name)
             if "\0" not in text:  # as UTF-16 has
                 return text.removeprefix("\ufeff")
-            line = text.count("\n", 0, text.index("\0")) + 1
+            line, cause = text.count("\n", 0, text.index("\0")) + 1, " (it holds a NUL character)"
         except UnicodeError as error:
             line = getattr(error, "object", b"").count(b"\n", 0, getattr(error, "start", 0)) + 1
+            cause = ""
         except LookupError as error:
             raise AacError(f"{path}: {name!r} is no known encoding; examples are cp1252 and utf-16") from error
-        problem = f"{path}, line {line}: not {name} text"
+        problem = f"{path}, line {line}: not {name} text{cause}"
     raise AacError(f"{problem}; save it as UTF-8 ('CSV UTF-8'){advice}")
 
 

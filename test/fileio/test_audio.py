@@ -1,3 +1,4 @@
+import os
 import struct
 import subprocess
 import sys
@@ -82,6 +83,18 @@ def test_each_format_is_found_and_read_by_its_content(tmp_path, suffix):
     assert len(wave) / RATE == duration(path) == pytest.approx(3, abs=0.05)
     assert wave.std() == pytest.approx(sweep(3).std(), rel=0.1)
     assert was_read_otherwise(path) == (suffix not in ("wav", "rf64", "flac"))
+
+
+def test_a_folder_that_cannot_be_listed_is_named(tmp_path, monkeypatch, warnings):
+    def scandir(path, real=os.scandir):  # permissions would not stop root
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    (tmp_path / "locked").mkdir()
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert search_folder(tmp_path) == ([], [])
+    assert warnings == [f"{tmp_path}/locked: passed over, since it cannot be listed (Permission denied)"]
 
 
 @pytest.mark.parametrize("suffix", ["mp3", "flac", "webm", "opus"])

@@ -65,6 +65,8 @@ def test_a_table_as_people_save_it_gives_the_same_data(tmp_path, variant):
         ('file_name,caption\na.wav,ok\nb.wav,"rain\nc.wav,wind\n', "line 3: a quotation mark is unpaired"),
         ("file_name,caption\n\na.wav,\n", "line 3: 'a.wav' has no caption"),
         ("file_name,caption\n,rain\n", "line 2: the file name is empty"),
+        ("id,youtube_id,caption\n1,v,a soft\nclick\n", "line 3: .*'youtube_id'. If this line is the rest of the row"),
+        ("file_name,caption\na.wav,ra\0in\n", "line 2: .*a NUL character"),
         ("file_name,caption,Caption\na,b,c\n", "'caption' is there twice"),
         ("file_name,caption\na.wav," + "x" * 1001, "over the limit of 1000"),
         ("file_name,caption\né.wav,rain\n".encode("cp1252"), "line 2: not UTF-8.*--encoding"),
@@ -122,6 +124,12 @@ def test_stray_marks_never_drop_a_word_or_move_it_to_another_file(tmp_path_facto
         for n in range(len(rows)):
             own = [" ".join(captions) for name, captions in found.items() if f"f{n}.wav" in name]
             assert re.findall(r"\w+", *own) == [f"first{n}", f"second{n}"]
+
+
+@pytest.mark.parametrize("start", ["30", "30.000", "3e1", "3.00E+01"])
+def test_a_start_time_may_be_written_as_spreadsheets_do(tmp_path, start):
+    (tmp_path / "t.csv").write_text(f"youtube_id,start_time,caption\nv,{start},rain\n")
+    assert read_references(tmp_path / "t.csv")[0].excerpt.start_seconds == 30
 
 
 def test_a_table_past_the_limit_is_refused_unread(tmp_path):
