@@ -16,7 +16,7 @@ from espnet2_aac.fileio.sources import Encoded
 from espnet2_aac.fileio.windows import audio_windows
 from espnet2_aac.pipeline import Pipeline
 from espnet2_aac.settings.inference import InferenceConfig
-from espnet2_aac.settings.model import RELEASED_MODEL
+from espnet2_aac.settings.model import NO_AUDIO, RELEASED_MODEL
 from espnet2_aac.store.load import load_model
 from espnet2_aac.store.trained import TrainedModel
 from espnet2_aac.validation import build
@@ -40,6 +40,11 @@ class Captioner:
     """Build one with `from_pretrained`. Threads can share it."""
 
     def __init__(self, trained: TrainedModel, config: InferenceConfig, device: str) -> None:
+        if trained.card.encoder.sample_rate == NO_AUDIO:
+            raise AacError(
+                "the model was trained on features of one's own (feats_type: extracted), so it cannot caption audio. "
+                "Give it a data directory with a feats.scp: run.sh --inference_aac_model MODEL --test_sets NAME"
+            )
         self._pipeline = Pipeline([trained.card], lambda: [trained], config, device)
         self._pipeline.load()
 

@@ -135,6 +135,8 @@ _last = _LastRecording()
 
 @contextmanager
 def _open(clip: Clip) -> Iterator[Recording]:
+    if clip.no_audio:
+        raise AacError(f"the audio of {clip.name!r} is needed. {clip.no_audio}")
     if not os.path.isfile(clip.path):
         raise AacError(f"{clip.path}: no such audio file")
     if clip.span is None:

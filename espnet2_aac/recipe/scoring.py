@@ -116,6 +116,7 @@ class Scoring(Stamped):
             record,
             self.statement,
             self._draw_curves(),
+            audio=not clips[0].no_audio,
             notes_heading=heading(experiment),
         )
         formats.save("scores", folder / SCORES_FILE, record)

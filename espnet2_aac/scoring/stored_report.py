@@ -14,7 +14,7 @@ from espnet2_aac.store.nbest import read_nbest
 def write_stored_report(path: Path, folder: Path, baseline_folder: Path | None, copy_audio: bool) -> None:
     decoding = _only_decoding(folder)
     clips, notes, baseline = list(decoding.captioned), decoding.scores["system"]["departures"], None
-    audio = (decoding.data / "wav.scp").exists()
+    audio = not clips[0].no_audio
     if copy_audio and not audio:
         raise AacError(f"{decoding.data}: has features but no audio, so there is none to copy")
 

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -22,7 +22,7 @@ WAY_OUT = "Delete it and run the recipe again from stage 8 (10 for a model from 
 class EncoderCard:
     name: str
     conf: dict[str, Any]  # builds the network; its weights are stored beside the card
-    sample_rate: Annotated[int, Field(ge=1000, le=768_000)]
+    sample_rate: Annotated[int, Field(ge=1000, le=768_000)] | Literal[0]  # NO_AUDIO: it takes a feats.scp
     bands: PositiveInt
     output_size: PositiveInt
     tokens_per_second: Annotated[float, Field(ge=0.01, le=100_000)]  # measured, and rounded up

@@ -50,6 +50,8 @@ def build_augmenter(config: TrainConfig, has_waves: bool, has_spectrograms: bool
             raise AacError(f"the augmentation {name!r} needs one of the methods {', '.join(PLACES)}")
         if (place := next((place for place in own if place in offered), None)) is None:
             way_out = "give --feats_type raw" if "wave" not in offered else "its encoder has no parameter 'augment'"
+            if config.extracted:
+                way_out = "feats_type: extracted reads no audio"
             raise AacError(f"the augmentation {name!r} acts on the {own[0]}, which this run does not see: {way_out}")
         functions[place].append(getattr(augmentation, place))
     return Augmenter(functions)

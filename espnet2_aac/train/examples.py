@@ -52,5 +52,5 @@ def _examples_of(workspace: Workspace, name: str) -> list[Example]:
         mixtures = workspace.mixed(name).items.values()
         return [example(m.id, m.first.digest + m.second.digest, m.first, m.second) for m in mixtures]
     clips, left_out = workspace.audio(name).clips, workspace.left_out.get(name, {})
-    sources = clips if is_raw else workspace.features(name).features
+    sources = workspace.features(name).features if workspace.config.feats_type == "dumped" else clips
     return [example(key, clip.digest, sources[key]) for key, clip in clips.items() if key not in left_out]
