@@ -54,7 +54,9 @@ class Training(Output):
         experiment, phase = self.experiment, self.phase
         sets = [*phase.sets, *(mixup_sets(experiment) if phase.with_mixups else ())]
         start = str(phase.start.folder) if isinstance(phase.start, Phase) else phase.start
-        return TrainingRun(self.folder, experiment.workspace, phase.config, sets, experiment.valid_set, start)
+        return TrainingRun(
+            self.folder, experiment.workspace, phase.config, sets, experiment.valid_set, start, phase.name
+        )
 
     def check_config(self) -> None:
         """The part of the check that needs no data, so that it can come before any stage."""
@@ -165,8 +167,11 @@ class Training(Output):
         if not (found := changes(recorded, wanted, max(epochs, default=0))):
             return
         way_out = "Give a new --tag to train beside it"
-        if isinstance(start := self.phase.start, Phase):
-            way_out += f", with --pretrain_tag {start.folder.parent.name} to start from the same pre-training"
+        if self.experiment.finetune_tag and self.name != "reward":
+            way_out = "Give that tag's settings with --finetune_tag, or drop that option to train beside it"
+        elif isinstance(start := self.phase.start, Phase):
+            shared = "pre-training" if start.name == "pretrain" else "fine-tuning"
+            way_out += f", with --{start.name}_tag {start.folder.parent.name} to start from the same {shared}"
         elif self.experiment.pretrain_tag:
             way_out = "Give that tag's settings with --pretrain_tag, or drop that option to pre-train beside it"
         raise AacError(

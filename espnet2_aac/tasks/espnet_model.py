@@ -37,6 +37,7 @@ class ESPnetAACModel(AbsESPnetModel):
         text: Tensor,
         text_lengths: Tensor,
         text_clip: Tensor,
+        references: Sequence[Sequence[str]] = (),
         embedding: Tensor | None = None,
         utt_id: Sequence[str] = (),
     ) -> tuple[Tensor, dict[str, Tensor], Tensor]:
@@ -46,7 +47,8 @@ class ESPnetAACModel(AbsESPnetModel):
         if len(text) > len(speech):
             memory, lengths = memory[text_clip], lengths[text_clip]
         logits, targets = self.model.decoder.teacher_force(memory, lengths, text, text_lengths)
-        losses = self.objective(Forward(self.model, encoded, logits, targets, text_lengths, text_clip, embedding))
+        forward = Forward(self.model, encoded, logits, targets, text_lengths, text_clip, embedding, references)
+        losses = self.objective(forward)
         if not losses["loss"].isfinite():
             raise AacError(
                 f"the loss is {losses['loss'].item()} on the clips {listing(utt_id, len(utt_id))}. Check them, or "

@@ -23,12 +23,12 @@ class Example:
     mixed_with: Audio | None = None
 
     def read(self, rng: np.random.Generator | None) -> dict[str, Any]:
-        """`speech` and `text`. With `rng`, as in training: one caption, and a fresh mixture."""
+        """`speech`, `text` and `references`. With `rng`, as in training, one caption and a fresh mixture."""
         speech = self.source.read()
         if self.mixed_with is not None:
             speech = mix_waves(speech, self.mixed_with.read(), rng or np.random.default_rng(0))
         text = self.captions if rng is None else (self.captions[rng.integers(len(self.captions))],)
-        return {"speech": speech, "text": text}
+        return {"speech": speech, "text": text, "references": self.captions}
 
 
 def collect_examples(workspace: Workspace, sets: Sequence[str]) -> list[Example]:

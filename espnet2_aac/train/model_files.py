@@ -24,7 +24,7 @@ def write_model_files(run: TrainingRun, devices: int) -> None:
     workspace, start = run.workspace, run.start_model and run.start_model.card
     mixed = [name for name in run.train_sets if is_mixup_dir(workspace.data(name))]
     phase = PhaseCard(
-        name="finetune" if start else "pretrain",
+        name=run.phase or ("finetune" if start else "pretrain"),
         settings=without_paths(run.config.to_conf()),
         sets=tuple(name for name in run.train_sets if name not in mixed),
         mixups=len(workspace.all_captions(mixed)),

@@ -1,11 +1,14 @@
 """The loss that is minimised: a weighted sum of named terms."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import LOSSES
 from espnet2_aac.model.losses import Forward
 from espnet2_aac.settings.training import TrainConfig
+from espnet2_aac.train.corpus import Corpus
 
 
 class Objective(nn.Module):
@@ -17,6 +20,12 @@ class Objective(nn.Module):
         for term, compute in self._terms:
             if isinstance(compute, nn.Module):
                 self.add_module(term.statistic, compute)
+
+    def prepare(self, corpus: Callable[[], Corpus]) -> None:
+        """The corpus is only read if a term asks for it."""
+        for _, compute in self._terms:
+            if hasattr(compute, "prepare"):
+                compute.prepare(corpus())
 
     def forward(self, forward: Forward) -> dict[str, Tensor]:
         """Each term before its weight, and their sum as `loss`."""

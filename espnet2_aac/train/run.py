@@ -16,6 +16,7 @@ from espnet2_aac.train.examples import Example, collect_examples
 if TYPE_CHECKING:
     from espnet2_aac.store.tokenizer import CaptionTokenizer
     from espnet2_aac.store.trained import TrainedModel
+    from espnet2_aac.train.corpus import Corpus
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class TrainingRun:
     train_sets: Sequence[str]
     valid_set: str
     start: str | None  # a model that it goes on from
+    phase: str = ""  # its name in a recipe
 
     @cached_property
     def train_examples(self) -> list[Example]:
@@ -65,6 +67,14 @@ class TrainingRun:
         """For its last use, so that it does not stay in memory beside the model that is trained."""
         start, _ = self.start_model, vars(self).pop("start_model")
         return start
+
+    def corpus(self, device: str) -> "Corpus":
+        from espnet2_aac.train.corpus import Corpus
+
+        embedder, embeddings = self.workspace.embedder, self.workspace.embeddings([*self.train_sets, self.valid_set])
+        references = [example.captions for example in self.train_examples]
+        vectors = embeddings.vectors() if embeddings else {}
+        return Corpus(references, self.tokenizer, device, embedder.load if embedder else None, vectors)
 
     def plan(self, devices: int) -> EpochPlan:
         clips, options = self.config.epoch_clips or len(self.train_examples), self.config.trainer
