@@ -10,6 +10,7 @@ from espnet2_aac.fileio.output import Work, bring_up_to_date
 from espnet2_aac.jobs.start import Launcher
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.step_table import STEPS, log_of
+from espnet2_aac.train.progress import Display, read_progress
 
 
 @command()
@@ -30,12 +31,17 @@ def main(words: Sequence[str] | None = None) -> None:
 
     def run_jobs(work: Work, locks: list[int]) -> None:
         formats.save_lines("work", work_file, [{"step": args.name, "sets": args.sets, "work": work}])
-        is_training = log.name == "train.log"
+        is_training = any(phase.name == args.name for phase in experiment.phases)
         print(f"  {args.name.replace('_', ' ')}" + f" (log: {log})" * is_training, file=sys.stderr, flush=True)
         jobs = args.jobs and min(args.jobs, len(work))
         job = ["python3", "-m", "espnet2_aac.bin.job", str(args.plan), str(work_file), "--gpu", str(args.gpu)]
         job += ["--job", "JOB", "--jobs", str(jobs)] if jobs else []
-        Launcher(args.cmd.split(), args.gpu, args.threads).run(log, jobs, job, locks)
+        display = Display()
+        watch = (lambda: display(read_progress(log.parent))) if is_training else None
+        try:
+            Launcher(args.cmd.split(), args.gpu, args.threads, watch).run(log, jobs, job, locks)
+        finally:
+            display.clear()
 
     # Two runs that share a log share the name of their Slurm jobs too, so they take turns.
     log_lock = experiment.folder / "plans" / f".{args.name}.{log.parent.name}.lock"

@@ -3,7 +3,8 @@
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.jobs.job import last_attempt, substitute
 
 _MOST_WARNINGS = 20
+_WATCH_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Launcher:
     command: Sequence[str]  # in Kaldi's calling form
     gpus: int
     threads: int
+    watch: Callable[[], None] | None = None  # called again and again while the jobs run, and once when they end
 
     def run(self, log: Path, jobs: int | None, words: Sequence[str], locks: Sequence[int]) -> None:
         """Run `words` once, or as an array of `jobs`, and repeat the jobs' warnings.
@@ -32,7 +35,7 @@ class Launcher:
         except FileNotFoundError as error:
             raise AacError(f"cmd.sh: there is no command {self.command[0]!r}") from error
         try:
-            status = launcher.wait()
+            status = self._wait(launcher)
         except KeyboardInterrupt:
             launcher.terminate()
             launcher.wait()  # it ends or cancels its jobs
@@ -49,3 +52,10 @@ class Launcher:
             print(
                 f"Warning: {len(warnings) - _MOST_WARNINGS:,} more are in {substitute(str(log), '*')}", file=sys.stderr
             )
+
+    def _wait(self, launcher: subprocess.Popen[bytes]) -> int:
+        while self.watch and launcher.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                launcher.wait(_WATCH_SECONDS)
+            self.watch()
+        return launcher.wait()

@@ -20,6 +20,7 @@ from espnet2_aac.recipe.training_record import TrainingRecord, changes, config_r
 from espnet2_aac.store.locate import model_digest
 from espnet2_aac.train import AUGMENTATIONS
 from espnet2_aac.train.model_files import MODEL_FILES, model_files
+from espnet2_aac.train.progress import PROGRESS_FILE
 from espnet2_aac.train.run import TrainingRun
 from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, best_checkpoint, is_average, read_summary
 
@@ -84,7 +85,8 @@ class Training(Output):
             logger.info(
                 "The phase before has a new best epoch, so %s starts again; the old run is in %s", self.name, kept
             )
-        (self.folder / SUMMARY_FILE).unlink(missing_ok=True)
+        for name in SUMMARY_FILE, PROGRESS_FILE:
+            (self.folder / name).unlink(missing_ok=True)
         self._wanted.save(self.folder)
         write_text(self.folder / "train.yaml", yaml.safe_dump(self._for_aac_train(), sort_keys=False))
         return [[]]
@@ -93,6 +95,9 @@ class Training(Output):
         from espnet2_aac.tasks.aac import AACTask
 
         AACTask.train(self.run, ngpu=self.experiment.ngpu, resume=True)
+
+    def finish(self) -> None:
+        (self.folder / PROGRESS_FILE).unlink(missing_ok=True)
 
     def _check_checkpoint_names(self) -> None:
         """An average of one epoch is that epoch, and ESPnet would not say so."""

@@ -165,7 +165,6 @@ class AACTask(AbsTask):
             seed=args.seed,
             rank=distributed_option.dist_rank or 0,
             workers=args.num_workers,
-            max_epoch=args.max_epoch,
         )
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from espnet2.iterators.abs_iter_factory import AbsIterFactory
 
-from espnet2_aac.progress import progress
 from espnet2_aac.train.batches import EpochPlan, validation_batches
 from espnet2_aac.train.examples import Example
 from espnet2_aac.train.preprocess import Batch, Item
@@ -31,22 +30,14 @@ class Loader(AbsIterFactory):
     seed: int = 0
     rank: int = 0
     workers: int = 1
-    max_epoch: int = 1
 
     def build_iter(self, epoch: int, shuffle: bool | None = None) -> Iterator[Batch]:
         plan = self.plan
         if self.train:
             batches = plan.batches(len(self.examples), self.seed, epoch, self.rank)
-            # One bar for the whole run, so that its time left is the run's.
-            options = {"total": len(batches) * self.max_epoch, "initial": len(batches) * (epoch - 1)}
         else:
             batches = validation_batches(len(self.examples), plan.batch_size, plan.devices, self.rank)
-            options = {"total": len(batches)}
-        label = f"epoch {epoch}/{self.max_epoch}" if self.train else "validation"
-        with progress(None, label, show=self.rank == 0, **options) as bar:
-            for batch in self._read_ahead(batches, epoch):
-                yield batch
-                bar.update()
+        return self._read_ahead(batches, epoch)
 
     def _read_ahead(self, batches: list[np.ndarray], epoch: int) -> Iterator[Batch]:
         ready: deque[Future[Batch]] = deque()

@@ -2,19 +2,20 @@
 
 import logging
 import re
+import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from espnet2.main_funcs.average_nbest_models import average_nbest_models
 from espnet2.torch_utils.set_all_random_seed import set_all_random_seed
-from espnet2.train.reporter import Reporter
+from espnet2.train.reporter import Reporter, aggregate
 from espnet2.train.trainer import Trainer, TrainerOptions
-from espnet2.utils.build_dataclass import build_dataclass
 from torch.nn.parallel import DistributedDataParallel
 
 from espnet2_aac.errors import AacError
@@ -26,6 +27,7 @@ from espnet2_aac.settings.trainer import CIDER_D
 from espnet2_aac.text import normalize_caption
 from espnet2_aac.train.optimizer import WarmupLinearDecay
 from espnet2_aac.train.preprocess import Batch
+from espnet2_aac.train.progress import Display, Tracker, save_progress
 from espnet2_aac.train.run import TrainingRun
 from espnet2_aac.train.summary import AVERAGES, CHECKPOINT_FILE, SUMMARY_FILE, Summary, best_checkpoint
 from espnet2_aac.train.validation_captions import ValidationCaptions
@@ -38,12 +40,13 @@ _IN_HISTORY = re.compile(r"loss(?!_scale$).*|acc|cider_d|optim0_lr0")
 @dataclass
 class Options(TrainerOptions):
     run: TrainingRun
+    tracker: Tracker = field(init=False)
 
 
 class AACTrainer(Trainer):
     @classmethod
     def build_options(cls, args: Namespace) -> Options:
-        return build_dataclass(Options, args)
+        return Options(**vars(super().build_options(args)), run=args.run)
 
     @classmethod
     def run(cls, **arguments: Any) -> None:
@@ -54,6 +57,9 @@ class AACTrainer(Trainer):
             if isinstance(scheduler, WarmupLinearDecay):
                 scheduler.set_total(plan.updates * options.max_epoch)
         folder, is_first = Path(options.output_dir), not arguments["distributed_option"].dist_rank
+        # A recipe's job writes to a log, and the command that started it shows what it stores.
+        listeners = [partial(save_progress, folder)] if options.run.phase else [Display()] * sys.stderr.isatty()
+        options.tracker = Tracker(options.max_epoch, plan.updates * plan.accumulation, listeners if is_first else [])
 
         with _atomic_saves():
             if is_first:
@@ -73,11 +79,13 @@ class AACTrainer(Trainer):
         Trainer.resume(checkpoint, model, **arguments)
 
     @classmethod
-    def train_one_epoch(cls, **arguments: Any) -> bool:
-        epoch, rank = arguments["reporter"].get_epoch(), arguments["distributed_option"].dist_rank or 0
+    def train_one_epoch(cls, iterator: Iterable[Batch], **arguments: Any) -> bool:
+        options, reporter = arguments["options"], arguments["reporter"]
+        epoch, rank = reporter.get_epoch(), arguments["distributed_option"].dist_rank or 0
         # ESPnet gives all devices one seed, and so the same dropout and SpecAugment masks.
-        set_all_random_seed(int(digest(arguments["options"].seed, epoch, rank), 16) % 2**32)
-        if super().train_one_epoch(**arguments):
+        set_all_random_seed(int(digest(options.seed, epoch, rank), 16) % 2**32)
+        batches = options.tracker.passing(iterator, epoch, lambda: float(aggregate(reporter.stats["loss"])))
+        if super().train_one_epoch(iterator=batches, **arguments):
             raise AacError(f"no update of epoch {epoch} had a finite gradient. Lower lr in optim_conf")
         return False
 
@@ -98,6 +106,7 @@ class AACTrainer(Trainer):
         if scores:
             reporter.register({CIDER_D: captions.cider_d(arguments["distributed_option"].distributed)})
             reporter.next()
+        options.tracker.validated({name: float(aggregate(values)) for name, values in reporter.stats.items()})
         if shows:
             from torch.utils.tensorboard import SummaryWriter
 

@@ -10,6 +10,7 @@ from espnet2_aac.store.load import load_model
 from espnet2_aac.tasks.aac import AACTask, Arguments
 from espnet2_aac.tasks.espnet_model import ESPnetAACModel
 from espnet2_aac.train import trainer
+from espnet2_aac.train.progress import Tracker
 from espnet2_aac.train.summary import read_summary
 from test.support.ranks import TwoCpus
 
@@ -226,7 +227,8 @@ def test_ranks_draw_different_dropout_masks(monkeypatch):
         trainer.AACTrainer.train_one_epoch(
             reporter=SimpleNamespace(get_epoch=lambda: 1),
             distributed_option=SimpleNamespace(dist_rank=rank),
-            options=SimpleNamespace(seed=0),
+            options=SimpleNamespace(seed=0, tracker=Tracker(1, 1, [])),
+            iterator=[],
         )
         seeds.add(torch.initial_seed())
     assert len(seeds) == 2

@@ -8,6 +8,7 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.settings.inference import BeamConf
 from espnet2_aac.store.load import load_model
 from espnet2_aac.text import normalize_caption
+from espnet2_aac.train.progress import read_progress
 from espnet2_aac.train.summary import read_summary
 from test.support.ranks import TwoCpus
 from test.train.test_training import equal, weights
@@ -43,13 +44,16 @@ def test_cider_d_chooses_the_epoch_also_after_a_resume_and_changes_no_weight(wor
     assert_chosen_by_the_librarys_cider_d(work.output("finetune", **options).run)
 
 
-def test_two_ranks_score_the_whole_set(work, monkeypatch):
+def test_two_ranks_score_the_whole_set_while_they_train_on_a_reward(work, monkeypatch):
     args = f"{BY_CIDER} --accum_grad 2 --early_stopping_criterion valid cider_d max --patience 5"
+    args += " --losses reward=1"
     (training := work.output("finetune", tag="two", pretrain_tag="tiny", finetune_args=args)).begin()
     for name, value in ("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1"):
         monkeypatch.setenv(name, value)
     TwoCpus.train(training.run, ngpu=2, dist_backend="gloo")
     assert_chosen_by_the_librarys_cider_d(training.run)
+    assert [moment.epoch for moment in read_progress(training.folder)] == [1, 2, 3]
+    assert all(epoch["train.loss_reward"] < 0 for epoch in read_summary(training.folder).history)
 
 
 def test_tensorboard_shows_a_few_captions_of_each_epoch_and_nothing_is_scored_unasked(finished):
