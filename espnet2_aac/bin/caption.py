@@ -1,83 +1,131 @@
 """Caption audio files: WAV, FLAC, MP3, Ogg, Opus, AIFF, AAC, MP4 or WebM, of any length, rate and channel count."""
 
-import json
-import os
-import re
+import argparse
+import logging
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from espnet2_aac.bin.audio_inputs import Input, find_inputs
+from espnet2_aac.bin.caption_formats import FORMATS, Captioned, Format
 from espnet2_aac.bin.command import command, new_parser
 from espnet2_aac.bin.model_options import add_model_options, load_captioner
-from espnet2_aac.errors import AacError, listing
-from espnet2_aac.fileio.containers import FORMAT_NAMES
-from espnet2_aac.fileio.folders import search_folder
-from espnet2_aac.fileio.sources import STANDARD_INPUT, open_source
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.atomic import write_text
+from espnet2_aac.fileio.subtitles import SUBTITLES
+from espnet2_aac.progress import progress
 
 if TYPE_CHECKING:
-    from espnet2_aac.captioner import Caption
+    from espnet2_aac.fileio.windows import Window
+
+logger = logging.getLogger("espnet2_aac")
 
 
 @command()
 def main(words: Sequence[str] | None = None) -> None:
-    parser = new_parser("caption", __doc__)
-    parser.add_argument("audio", nargs="+", metavar="AUDIO", help="files, folders to search, or - for standard input")
-    parser.add_argument("--json", action="store_true", help="one object a line, with every candidate")
-    add_model_options(parser)
-    args = parser.parse_args(words)
-
-    files, failures = _find_files(args.audio)
-    if files:
-        from espnet2_aac.fileio.audio import duration
-        from espnet2_aac.progress import progress
-
-        captioner = load_captioner(args)
-        sys.stdout.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
-        with progress(None, "files", total=len(files), bar_format="{l_bar}{bar}| {remaining} left") as bar:
-            for number, file in enumerate(files):
-                try:
-                    with open_source(file) as source:  # once, since a pipe gives its bytes only once
-                        seconds = duration(source)
-                        for candidates in captioner.windows(source):
-                            bar.write(_line(file, candidates, args.json, seconds > captioner.max_seconds), sys.stdout)
-                            sys.stdout.flush()
-                            bar.update(number + min(1, candidates[0].end / seconds) - bar.n)
-                except AacError as error:
-                    bar.write(f"Error: {error}", sys.stderr)
-                    failures += 1
-    if failures:
+    args, inputs, failures = _parse(words), list[Input](), 0
+    for argument in args.audio:
+        try:
+            inputs += find_inputs(argument)
+        except AacError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            failures += 1
+    if args.format in SUBTITLES and len(inputs) > 1 and not args.output_dir:
+        raise AacError(f"subtitles are those of one recording. For these {len(inputs)}, name an --output-dir")
+    _require_distinct(inputs, FORMATS[args.format])
+    if not inputs or _caption(inputs, args) or failures:
         raise SystemExit(1)
 
 
-def _find_files(arguments: Sequence[str]) -> tuple[list[str], int]:
-    """The files, and how many arguments named none."""
-    files, failures = list[str](), 0
-    for argument in arguments:
-        is_folder = os.path.isdir(argument)
-        if argument == STANDARD_INPUT or (os.path.exists(argument) and not is_folder):
-            files.append(argument)
-            continue
-        found, others = search_folder(Path(argument)) if is_folder else ([], [])
-        files += map(str, found)
-        if others:
-            names = listing((other.name for other in others), 3)
-            print(f"{argument}: passed over {len(others)} file(s) without a suffix of audio: {names}", file=sys.stderr)
-        if not found:
-            cause = f"no {FORMAT_NAMES} file in this folder" if is_folder else "no such file or folder"
-            print(f"Error: {argument}: {cause}", file=sys.stderr)
-            failures += 1
-    return files, failures
+def _parse(words: Sequence[str] | None) -> argparse.Namespace:
+    parser = new_parser("caption", __doc__)
+    parser.add_argument(
+        "audio", nargs="+", metavar="AUDIO", help="files, folders to search, a wav.scp, or - for standard input"
+    )
+    parser.add_argument(
+        "--window",
+        type=float,
+        metavar="SECONDS",
+        help="the most audio a caption (default: the model's limit)",
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument(
+        "--format",
+        choices=FORMATS,
+        default="lines",
+        help="srt and vtt are subtitles, csv is DCASE's, and kaldi is a text file (default: %(default)s)",
+    )
+    form.add_argument(
+        "--json", dest="format", action="store_const", const="json", help="one object a line, with every candidate"
+    )
+    parser.add_argument("--output-dir", type=Path, metavar="DIR", help="write a file of subtitles for each recording")
+    add_model_options(parser)
+    args = parser.parse_args(words)
+    if args.output_dir and args.format not in SUBTITLES:
+        parser.error("--output-dir is for subtitles; add --format srt or --format vtt")
+    if args.window is not None:
+        from espnet2_aac.fileio.windows import check_window
+
+        check_window(args.window)
+    return args
 
 
-def _line(file: str, candidates: Sequence["Caption"], as_json: bool, in_windows: bool) -> str:
-    best = candidates[0]
-    if not as_json:
-        file = re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda control: repr(control[0])[1:-1], file)
-        return f"{file}\t{best.start:.1f}-{best.end:.1f} s\t{best.text}" if in_windows else f"{file}\t{best.text}"
-    listed = [{k: v for k, v in asdict(candidate).items() if k not in ("start", "end")} for candidate in candidates]
-    return json.dumps({"file": file, "start": best.start, "end": best.end, "caption": best.text, "candidates": listed})
+def _require_distinct(inputs: Sequence[Input], form: Format) -> None:
+    if form.key is None:
+        return
+    seen: dict[str, Input] = {}
+    for audio in inputs:
+        if (first := seen.setdefault(key := form.key(audio), audio)) is not audio:
+            raise AacError(
+                f"{first.label} and {audio.label} would both be written as {key!r}. "
+                "Caption them apart, or give them ids in a wav.scp"
+            )
+
+
+def _caption(inputs: Sequence[Input], args: argparse.Namespace) -> int:
+    """Returns how many failed."""
+    from espnet2_aac.timeline import caption_each, window_length
+
+    if args.output_dir:
+        args.output_dir.mkdir(parents=True, exist_ok=True)
+    captioner, form, failures = load_captioner(args), FORMATS[args.format], 0
+    seconds = window_length(captioner, args.window)
+    encoding = None if args.format == "lines" else "utf-8"  # the others are files, whatever the terminal shows
+    sys.stdout.reconfigure(encoding=encoding, errors="surrogateescape")  # type: ignore[union-attr]
+    sys.stdout.write(form.header)
+    recordings = (_sounding(audio, seconds, args.format in SUBTITLES) for audio in inputs)
+    with progress(None, "files", total=len(inputs), bar_format="{l_bar}{bar}| {remaining} left") as bar:
+
+        def advancing(captioned: Captioned, number: int) -> Captioned:
+            for window, candidates in captioned:
+                yield window, candidates
+                bar.update(number + window.end / window.total_seconds - bar.n)
+
+        for number, (audio, captioned) in enumerate(zip(inputs, caption_each(captioner, recordings), strict=True)):
+            try:
+                pieces = form.write(audio, advancing(captioned, number))
+                if args.output_dir and form.key:
+                    write_text(args.output_dir / form.key(audio), "".join(pieces))
+                for piece in pieces:
+                    bar.write(piece, sys.stdout, end="")
+                    sys.stdout.flush()
+            except AacError as error:
+                bar.write(f"Error: {error}", sys.stderr)
+                failures += 1
+    return failures
+
+
+def _sounding(audio: Input, seconds: float, drop_silence: bool) -> Iterator["Window"]:
+    """Its windows. Digital silence gets a warning if it is captioned, or if it is all that there is."""
+    count = silent = 0
+    for window in audio.windows(seconds):
+        count, silent = count + 1, silent + window.is_silent
+        if not (drop_silence and window.is_silent):
+            yield window
+    if silent == count or (silent and not drop_silence):
+        what = "is digital silence" if silent == count else f"{silent} of its {count} windows are digital silence"
+        logger.warning("%s: %s, %s", audio.label, what, "so it has no cue" if drop_silence else "captioned as a sound")
 
 
 if __name__ == "__main__":

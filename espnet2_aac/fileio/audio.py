@@ -28,6 +28,7 @@ MAX_OVERSHOOT_SECONDS = 0.5  # as in Kaldi's extract-segments
 @dataclass(frozen=True)
 class Reading:
     wave: Wave
+    sample_rate: int
     is_plain: bool  # the clip's file as it is can stand for the wave
     remarks: tuple[str, ...] = ()  # sentences that the user should see
 
@@ -37,8 +38,8 @@ def read_audio(path: Path, sample_rate: int, span: tuple[float, float] | None = 
     return read_clip(Clip(path.name, path, path.name, span=span), sample_rate).wave
 
 
-def read_clip(clip: Clip, sample_rate: int) -> Reading:
-    """Segments of one recording are read fastest one after the other, in any order."""
+def read_clip(clip: Clip, sample_rate: int | None) -> Reading:
+    """At this rate, or else its own. Segments of one recording are read fastest one after the other, in any order."""
     with _open(clip) as recording:
         name, rate = f"{recording.name} (segment {clip.id})" if clip.span else recording.name, recording.rate
         begin, end = clip.span or (0, TO_THE_END)
@@ -48,13 +49,14 @@ def read_clip(clip: Clip, sample_rate: int) -> Reading:
         if (channel := downmix.better_channel()) is not None:
             wave = _read_mono(recording, start, stop, Downmix(name, channel), name)
             remarks.append(phase_remark(name, channel))
-        as_it_is = recording.is_lossless_mono and rate == sample_rate
+        sample_rate = sample_rate or rate
+        is_plain = recording.is_lossless_mono and rate == sample_rate and not clip.span and clip.offset is None
     if clip.span and not len(wave):
         raise AacError(f"{name}: starts at {begin:g} s, after the recording's end")
     if stop is not None and (overshoot := (stop - start - len(wave)) / rate) > MAX_OVERSHOOT_SECONDS:
         remarks.append(f"{name}: ends {overshoot:.1f} s after its recording does, and is shorter by that.")
     check_wave(wave, rate, name)
-    return Reading(resample(wave, rate, sample_rate), as_it_is and not clip.span and clip.offset is None, (*remarks,))
+    return Reading(resample(wave, rate, sample_rate), sample_rate, is_plain, (*remarks,))
 
 
 def check_wave(wave: Wave, sample_rate: int, name: object) -> None:

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.audio import MIN_SECONDS, check_wave, resample
+from espnet2_aac.fileio.audio import MIN_SECONDS, check_wave, read_clip, resample
 from espnet2_aac.fileio.channels import Downmix, Wave, phase_remark
+from espnet2_aac.fileio.datadir import Clip
 from espnet2_aac.fileio.recording import Recording
 from espnet2_aac.fileio.sources import Encoded, open_source
 from espnet2_aac.fileio.track import check_rate
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 _MAX_CHANNELS = 64
 _MAX_FLOAT_PEAK = 4  # filters and decoders overshoot 1 a little
 _BLOCK_FRAMES = 1 << 16
+_ONE_STEP_OF_16_BITS = 2**-15
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,15 @@ class Window:
     sample_rate: int
     name: str  # of the audio, for messages
     total_seconds: float  # of the audio
+
+    @property
+    def is_whole(self) -> bool:
+        return self.start == 0 and self.end == self.total_seconds
+
+    @property
+    def is_silent(self) -> bool:
+        """Digital silence. A lossy codec gives it back as nearly, but not quite, constant."""
+        return bool(np.ptp(self.wave) < _ONE_STEP_OF_16_BITS)
 
     def at(self, sample_rate: int) -> Wave:
         return resample(self.wave, self.sample_rate, sample_rate)
@@ -47,14 +58,33 @@ def audio_windows(
     Args:
         audio: a path, `-` for standard input, a file's bytes or a binary file object. Or an array or tensor of
             samples as (N,), (channels, N) or (N, channels): floats in [−1, 1], or integers at their type's scale.
+            Or a window that has been cut already.
         sample_rate: of such samples. A file has its own.
         offset: of the audio in a Kaldi ark.
     """
-    if not 2 * MIN_SECONDS <= max_seconds < math.inf:  # of equal windows, each may have just over half of it
-        raise AacError(f"a window must be at least {2 * MIN_SECONDS} s long, not {max_seconds}")
+    check_window(max_seconds)
+    if isinstance(audio, Window):
+        return iter([audio])
     if isinstance(audio, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(audio, "read"):
         return _file_windows(audio, max_seconds, offset)
     return _array_windows(_as_array(audio), _as_rate(sample_rate), max_seconds)
+
+
+def clip_windows(clip: Clip, max_seconds: float) -> Iterator[Window]:
+    """Of a data directory's clip. A segment's times count from its own start."""
+    if clip.span is None:
+        return audio_windows(clip.path, max_seconds, offset=clip.offset)
+    check_window(max_seconds)
+    reading = read_clip(clip, None)
+    for remark in reading.remarks:
+        logger.warning("%s", remark)
+    name = f"{clip.path} (segment {clip.id})"
+    return _equal_windows(iter([reading.wave]), len(reading.wave), reading.sample_rate, max_seconds, name)
+
+
+def check_window(max_seconds: float) -> None:
+    if not 2 * MIN_SECONDS <= max_seconds < math.inf:  # of equal windows, each may have just over half of it
+        raise AacError(f"a window must be at least {2 * MIN_SECONDS} s long, not {max_seconds}")
 
 
 def _file_windows(audio: Encoded, max_seconds: float, offset: int | None) -> Iterator[Window]:
