@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+from espnet2_aac import Captioner
 from espnet2_aac.devices import usable_device
 from espnet2_aac.errors import AacError
 from test.support import shell, tiny
@@ -86,3 +87,28 @@ def test_a_card_without_kernels_is_found_and_the_way_out_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(AacError, match=r"no kernel image.*tools/install\.sh --torch.*--ngpu 0"):
         check_gpu.main.__wrapped__(["1"])
+
+
+def test_a_captioner_starts_a_kernel_before_it_takes_a_device(finished, monkeypatch):
+    def no_kernel(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(torch, "ones", no_kernel)
+    with pytest.raises(AacError, match=r"no kernel image.*tools/install\.sh --torch"):
+        Captioner.from_pretrained(finished.exp / "model.zip", device="cuda", allow_import=True)
+
+
+def test_convolutions_are_fp32_in_training_and_inference_and_the_switch_is_put_back(work, monkeypatch):
+    seen, real = set(), torch.nn.Conv1d.forward
+
+    def forward(self, x):
+        seen.add(torch.backends.cudnn.conv.fp32_precision)
+        return real(self, x)
+
+    monkeypatch.setattr(torch.nn.Conv1d, "forward", forward)
+    torch.backends.cudnn.allow_tf32 = True  # as PyTorch starts
+    captioner = Captioner.from_pretrained(work.exp / "model.zip", allow_import=True)
+    captioner(tiny.noise(1), 16000)
+    assert seen == {"ieee"} and torch.backends.cudnn.conv.fp32_precision == "tf32"
+    work.run("finetune", "finetune", finetune_args="--max_epoch 4")
+    assert "tf32" not in seen
