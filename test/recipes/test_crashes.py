@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -49,12 +50,23 @@ def test_every_stage_runs_and_a_rerun_does_nothing(undisturbed):
     ]
 
 
-@pytest.mark.parametrize(
-    "stages", [(3, 7, 9), pytest.param((*range(1, 13), 4, 7, 8, 8, 9, 9, 10, 11), marks=pytest.mark.slow)]
-)
-def test_killed_at_seeded_moments_and_with_other_jobs_the_captions_are_the_same(undisturbed, tmp_path, stages):
-    command, rng = shell.tiny_recipe(tmp_path, tmp_path, nj=4 if len(stages) > 3 else 2), random.Random(0)
+def kill_often_then_finish(command, stages, seed):
+    rng = random.Random(seed)
     for stage in sorted(stages):
-        kill_in_stage(command, stage, rng.uniform(0, {2: 0.2, 3: 0.8, 5: 0.6, 6: 0.2, 11: 0.8, 12: 3}.get(stage, 12)))
+        kill_in_stage(command, stage, rng.uniform(0, {2: 0.2, 3: 0.8, 5: 0.6, 6: 0.2, 11: 0.8, 12: 3}.get(stage, 8)))
     shell.run(command)
+
+
+def test_killed_at_seeded_moments_and_with_other_jobs_the_captions_are_the_same(undisturbed, tmp_path):
+    kill_often_then_finish(shell.tiny_recipe(tmp_path, tmp_path, nj=2), (3, 7, 9), seed=0)
     assert (tmp_path / RANKED).read_text() == (undisturbed[1] / RANKED).read_text()
+
+
+@pytest.mark.slow
+def test_two_runs_at_once_are_killed_in_every_stage_and_end_with_the_same_captions(undisturbed, tmp_path):
+    runs = {"tiny": (*range(1, 13), 8), "other": (2, 3, 4, 4, 5, 7, 7, 8, 9, 9, 10, 11)}
+    commands = [shell.tiny_recipe(tmp_path, tmp_path, tag=tag, nj=jobs) for tag, jobs in zip(runs, (3, 1), strict=True)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(kill_often_then_finish, commands, runs.values(), (0, 1)))
+    for tag in runs:
+        assert (tmp_path / RANKED.replace("tiny", tag)).read_text() == (undisturbed[1] / RANKED).read_text()

@@ -64,6 +64,11 @@ def test_a_machine_without_corpus_models_or_gpu_gets_one_message(tmp_path):
         assert missing in error
 
 
+def test_a_work_folder_that_cannot_be_written_is_named():
+    error = shell.run(shell.recipe("synth", workdir="/proc/self"), succeeds=False).stderr  # read-only even for root
+    assert error.endswith("cannot be written. Give a --workdir that can\n") and error.count("\n") == 1
+
+
 def test_help_lists_stages_and_options_without_python():
     text = shell.run(shell.recipe("clotho", help="")).stdout
     assert " 14  Build a DCASE submission" in text and "[clotho_development]" in text

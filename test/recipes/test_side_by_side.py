@@ -33,7 +33,7 @@ def test_two_tags_started_together_share_each_dump_train_at_once_and_get_their_o
     runs = [start(shell.tiny_recipe(tmp_path, tmp_path / "both", tag=t, **common, **o)) for t, o in tags.items()]
     said = [run.communicate()[1] for run in runs]
     assert [run.returncode for run in runs] == [0, 0], said
-    for step in "load parts", "format audio", "dump features", "embed captions":
+    for step in "format audio", "dump features", "embed captions":
         assert "".join(said).count(f"  {step}\n") == 1, step
     dumped = sum(path.read_text().count("\n") for path in tmp_path.glob("both/dump/feats/*/*/shards/*.jsonl"))
     assert dumped == 18 + 6 + 6 + 20

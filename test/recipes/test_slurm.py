@@ -11,6 +11,7 @@ from functools import partial
 
 import pytest
 
+from test.recipes.test_side_by_side import MEETING
 from test.support import shell, tiny
 
 pytestmark = pytest.mark.slow
@@ -47,6 +48,20 @@ def test_the_recipe_redoes_a_cancelled_job_and_gives_the_captions_of_a_local_run
     assert run.returncode == 1 and "was cancelled" in error and f"{workdir}/exp/tiny/log/dump_features." in error
     assert shell.steps_of(shell.run(command, **slurm))[0] == "dump features"
     assert (workdir / RANKED).read_text() == (tmp_path / "local" / RANKED).read_text()
+
+
+def test_two_tags_train_at_once_and_a_third_decodes_meanwhile(slurm, work, tmp_path):
+    (meeting := tmp_path / "meeting").mkdir()
+    options = {key: value for key, value in work.options.items() if value and key not in ("mixup_file", "beats")}
+    options |= {"workdir": work.root, "nj": 1, "num_threads": 1}
+    training = options | {"stage": 8, "stop_stage": 8, "aac_args": MEETING.format(meeting)}
+    with subprocess.Popen(shell.recipe("synth", **training | {"tag": "a"}), env=shell.environment(**slurm)) as first:
+        shell.wait_until(lambda: any(meeting.iterdir()) or first.poll() is not None)
+        decoding = shell.recipe("synth", **options | {"stage": 10, "stop_stage": 10, "inference_args": "--seed 1"})
+        assert shell.steps_of(shell.run(decoding, **slurm)) == ["decode"]
+        assert [name[:-9] for name in queue(slurm)] == ["train-a"]
+        shell.run(shell.recipe("synth", **training | {"tag": "b"}), **slurm)
+    assert first.returncode == 0
 
 
 def test_a_failed_task_is_named_also_from_inside_an_allocation(slurm, tmp_path):

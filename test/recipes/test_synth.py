@@ -11,7 +11,7 @@ from test.support import shell, tiny
 pytestmark = pytest.mark.slow
 
 
-def test_the_readmes_commands_run_and_the_model_learns_the_sounds(hub_models, tmp_path):
+def test_the_readmes_commands_run_and_the_model_learns_the_sounds(tmp_path):
     """The README's blocks that are marked `tested`, with the recipe's output moved out of the checkout."""
     blocks = re.findall(r"```(sh|python) tested\n(.*?)```", (tiny.ROOT / "README.md").read_text(), re.DOTALL)
     assert [language for language, _ in blocks] == ["sh", "sh", "python"]
@@ -26,10 +26,11 @@ def test_the_readmes_commands_run_and_the_model_learns_the_sounds(hub_models, tm
                 [{"sh": "bash", "python": "python3"}[language], *["-e"] * (language == "sh"), "-c", code],
                 cwd=tiny.ROOT,
                 SYNTH_SCALE=1,
+                HF_HOME=tmp_path / "empty",
             ).stdout
         )
 
-    assert json.loads((tmp_path / "exp/train/decode/decode/synth_test/scores.json").read_text())["sounds_right"] >= 0.8
+    assert json.loads((tmp_path / "exp/train/decode/decode/synth_test/scores.json").read_text())["sounds_right"] >= 0.9
     caption = (
         (tmp_path / "exp/train/decode/decode/synth_test/captions.csv").read_text().splitlines()[2].partition(",")[2]
     )
@@ -37,7 +38,7 @@ def test_the_readmes_commands_run_and_the_model_learns_the_sounds(hub_models, tm
     assert subprocess.run(status, cwd=tiny.ROOT, capture_output=True, check=False).stdout == before
 
 
-def test_other_encoders_need_only_another_config(hub_models, whisper_tiny, work):
+def test_other_encoders_need_only_another_config(whisper_tiny, work):
     for name in "cnn14", "whisper":
         config = str(tiny.ROOT / f"egs2/synth/aac1/conf/train_{name}.yaml")
         assert work.run(
