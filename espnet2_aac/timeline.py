@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
+from typing import Any
 
 from espnet2_aac.captioner import Caption, Captioner
 from espnet2_aac.errors import AacError
@@ -50,7 +51,7 @@ def _batches(steps: Iterable[_Step[Window]], size: int) -> Iterator[list[_Step[W
 
 
 def _captioned(captioner: Captioner, steps: Sequence[_Step[Window]]) -> list[_Step[Captioned]]:
-    windows = [item for _, item in steps if isinstance(item, Window)]
+    windows: list[Any] = [item for _, item in steps if isinstance(item, Window)]
     try:
         found = iter([captioner(window) for window in windows])
     except AacError as error:

@@ -40,7 +40,10 @@ def find_inputs(argument: str) -> list[Input]:
     if argument != STANDARD_INPUT and path.is_dir():
         return _in_folder(argument)
     if path.name == "wav.scp":
-        return [Input(clip.id, clip.name, clip.id, clip) for clip in read_data_dir(path.parent)]
+        clips = read_data_dir(path.parent)
+        if clips[0].no_audio:
+            raise AacError(clips[0].no_audio)
+        return [Input(clip.id, clip.name, clip.id, clip) for clip in clips]
     if path.suffix == ".scp":
         raise AacError(f"{argument}: a list of audio files must have the name wav.scp")
     return [Input(argument, path.name, path.stem)]
@@ -54,5 +57,5 @@ def _in_folder(argument: str) -> list[Input]:
     if not found:
         listed = f"; to use its list, name {folder / 'wav.scp'}" if folder / "wav.scp" in others else ""
         raise AacError(f"{argument}: no {FORMAT_NAMES} file in this folder{listed}")
-    names = [path.relative_to(folder) for path in found]
-    return [Input(str(folder / name), str(name), str(name.with_suffix(""))) for name in names]
+    within = [path.relative_to(folder) for path in found]
+    return [Input(str(folder / name), str(name), str(name.with_suffix(""))) for name in within]

@@ -80,12 +80,6 @@ def write_audio(path: Path, wave: Wave, sample_rate: int) -> None:
     write_bytes(path, buffer.getvalue())
 
 
-def is_plain(path: Path, sample_rate: int) -> bool:
-    """Whether a file is already lossless, mono and at this rate."""
-    with open_source(path) as source, closing(Recording(source)) as recording:
-        return recording.is_lossless_mono and recording.rate == sample_rate
-
-
 def duration(audio: Encoded, offset: int | None = None) -> float:
     """Seconds, by decoding it all: no header can be trusted."""
     with open_source(audio, offset) as source, closing(Recording(source)) as recording:
