@@ -127,7 +127,7 @@ def parse_overrides(text: str, where: str, free_text: Collection[str] = ()) -> C
             raise AacError(f"{where}: --{name} needs a value")
         if name in free_text:
             conf[name] = " ".join(values)
-        elif name.endswith("_conf") or (name == "losses" and "=" in values[0]):
+        elif name.endswith("_conf") or (name in ("losses", "set_weights") and "=" in values[0]):
             conf = merge(conf, {name: parse_assignments(values, f"{where}: --{name}")})
         else:
             parsed = [_parse_yaml(value, where) for value in values]

@@ -34,7 +34,8 @@ def configure(options: Mapping[str, str]) -> Experiment:
     pretrain = TrainConfig.from_conf(pretrain_conf, pretrain_where)
 
     changes, finetune_where = _later_phase(options, "finetune")
-    not_inherited: Conf = {"epoch_clips": None} | ({} if options["pretrained_model"] else {"init_param": []})
+    not_inherited: Conf = {"epoch_clips": None, "set_weights": {}}
+    not_inherited |= {} if options["pretrained_model"] else {"init_param": []}
     finetune = TrainConfig.from_conf(merge(pretrain_conf | not_inherited, changes), finetune_where)
 
     if finetune.freeze_encoder and not pretrain.freeze_encoder:

@@ -38,7 +38,8 @@ def variant_of(experiment: Experiment, model: str, method: str) -> Experiment:
         variant = replace(
             variant, pretrain=replace(variant.pretrain, epoch_clips=variant.pretrain.epoch_clips or mixups)
         )
-    return replace(variant, mixup_source="none")
+    weights = {name: weight for name, weight in variant.pretrain.set_weights.items() if name != "mixups"}
+    return replace(variant, mixup_source="none", pretrain=replace(variant.pretrain, set_weights=weights))
 
 
 def _changed(experiment: Experiment, changes: Conf) -> Experiment:

@@ -83,6 +83,7 @@ class TrainConfig:
     augmentations_conf: dict[str, dict[str, Any]] = field(default_factory=dict)
     init_param: list[str] = field(default_factory=list)  # as ESPnet's: MODEL:FROM:TO:EXCLUDED
     epoch_clips: PositiveInt | None = None  # None: an epoch visits each clip once
+    set_weights: dict[str, PositiveFloat] = field(default_factory=dict)  # each set's share of an epoch
     trainer: TrainerOptions = field(default_factory=TrainerOptions)
 
     def __post_init__(self) -> None:
