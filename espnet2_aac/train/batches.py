@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from espnet2_aac.errors import AacError
+from espnet2_aac.train.mixture import Mixture
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class EpochPlan:
     batch_size: int
     accum_grad: int
     devices: int
+    mixture: Mixture | None = None  # None: every clip is drawn equally often
 
     @property
     def accumulation(self) -> int:
@@ -36,11 +38,17 @@ class EpochPlan:
 
     def batches(self, available: int, seed: int, epoch: int, rank: int) -> list[np.ndarray]:
         """One device's batches, as indices below `available`. An update has the same clips for any devices."""
-        rng = np.random.default_rng([seed, epoch])
-        rounds = [rng.permutation(available) for _ in range(math.ceil(self.clips / available))]
-        updates = np.array_split(np.concatenate(rounds)[: self.clips], self.updates)
+        updates = np.array_split(self._order(available, seed, epoch), self.updates)
         per_update = self.accumulation * self.devices
         return [batch for update in updates for batch in np.array_split(update, per_update)[rank :: self.devices]]
+
+    def _order(self, available: int, seed: int, epoch: int) -> np.ndarray:
+        if self.mixture:
+            return self.mixture.draw(self.clips, seed, epoch)
+        rng = np.random.default_rng([seed, epoch])
+        return np.concatenate([rng.permutation(available) for _ in range(math.ceil(self.clips / available))])[
+            : self.clips
+        ]
 
 
 def validation_batches(clips: int, batch_size: int, devices: int, rank: int) -> list[np.ndarray]:

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.features.workspace import Workspace
+from espnet2_aac.mixup.directory import is_mixup_dir
 from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.locate import locate_model
 from espnet2_aac.train.batches import EpochPlan
 from espnet2_aac.train.examples import Example, collect_examples
+from espnet2_aac.train.mixture import MIXUPS, Mixture, check_set_weights
 
 if TYPE_CHECKING:
     from espnet2_aac.store.tokenizer import CaptionTokenizer
@@ -78,4 +80,13 @@ class TrainingRun:
 
     def plan(self, devices: int) -> EpochPlan:
         clips, options = self.config.epoch_clips or len(self.train_examples), self.config.trainer
-        return EpochPlan(clips, options.batch_size, options.accum_grad, devices)
+        return EpochPlan(clips, options.batch_size, options.accum_grad, devices, self._mixture)
+
+    @cached_property
+    def _mixture(self) -> Mixture | None:
+        if not (weights := self.config.set_weights):
+            return None
+        names = [MIXUPS if is_mixup_dir(self.workspace.data(name)) else name for name in self.train_sets]
+        check_set_weights(weights, names)
+        sizes = [len(collect_examples(self.workspace, [name])) for name in self.train_sets]
+        return Mixture(sizes, [weights[name] for name in names])
