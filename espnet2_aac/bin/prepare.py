@@ -1,6 +1,7 @@
 """Turn a corpus into Kaldi data directories."""
 
 import logging
+from argparse import SUPPRESS
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -18,13 +19,16 @@ def main(words: Sequence[str] | None = None) -> None:
     table.add_argument("table", type=Path, metavar="CSV", help="file_name, and caption or caption_1, caption_2, ...")
     table.add_argument("audio_dir", type=Path, metavar="AUDIO_DIR")
     table.add_argument("data_dir", type=Path, metavar="DATA_DIR", help="the directory to write")
-    for name in "clotho", "audiocaps", "esc10", "synth":
-        corpus = corpora.add_parser(name, help=f"the sets {name}_*")
+    for name in "clotho", "clotho_keywords", "audiocaps", "esc10", "synth":
+        corpus = corpora.add_parser(name, help=f"the sets {name.removeprefix('clotho_')}_*")
         if name == "synth":
             corpus.add_argument("--scale", type=float, default=1.0, help="times the usual number of clips")
         else:
             corpus.add_argument("root", type=Path, metavar="ROOT", help="the corpus's folder")
         corpus.add_argument("data_root", type=Path, metavar="DATA_ROOT", help="where its directories go")
+    keywords = corpora.choices["clotho_keywords"]
+    keywords.add_argument("--embedder", default=SUPPRESS, help="of the keywords; by default all-MiniLM-L6-v2")
+    keywords.add_argument("--shuffle", action="store_true", help="a control: give each clip another's keywords")
     for reader in table, corpora.choices["audiocaps"]:
         reader.add_argument("--encoding", metavar="NAME", help="of a table that is not UTF-8, such as cp1252 or utf-16")
     arguments = vars(parser.parse_args(words))

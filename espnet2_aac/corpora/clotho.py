@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 CLIPS = {"development": 3839, "validation": 1045, "evaluation": 1045, "test": 1043}
 _MEAN_SECONDS = 22.5
+_BASES = ("", "CLOTHO_v2.1")
 _MD5 = {
     "clotho_audio_development.7z": "c8b05bc7acdb13895bb3c6a29608667e",
     "clotho_audio_validation.7z": "7dba730be08bada48bd15dc4e668df59",
@@ -28,6 +29,9 @@ _MD5 = {
     "clotho_captions_development.csv": "d4090b39ce9f2491908eebf4d5b09bae",
     "clotho_captions_validation.csv": "5879e023032b22a2c930aaa0528bead4",
     "clotho_captions_evaluation.csv": "1b16b9e57cf7bdb7f13a13802aeb57e2",
+    "clotho_metadata_development.csv": "170d20935ecfdf161ce1bb154118cda5",
+    "clotho_metadata_validation.csv": "2e010427c56b1ce6008b0f03f41048ce",
+    "clotho_metadata_evaluation.csv": "13946f054d4e1bf48079813aac61bf77",
     "clotho_metadata_test.csv": "52f8ad01c229a310a0ff8043df480e21",
 }
 REMOTES = {
@@ -75,9 +79,23 @@ def prepare_clotho(root: Path, data_root: Path) -> dict[str, int]:
     """Write `clotho_<split>` for each split. Returns their numbers of clips."""
     splits = {split: clips for split in CLIPS if (clips := _read_split(root, split))}
     for split, clips in splits.items():
-        partial = [f"Clotho {split} has {len(clips):,} clips here, not {CLIPS[split]:,}."]
-        write_data_dir(data_root / f"clotho_{split}", clips, partial if len(clips) != CLIPS[split] else [])
+        write_data_dir(data_root / f"clotho_{split}", clips, partial_notes(split, len(clips)))
     return {f"clotho_{split}": len(clips) for split, clips in splits.items()}
+
+
+def partial_notes(split: str, clips: int) -> list[str]:
+    return [f"Clotho {split} has {clips:,} clips here, not {CLIPS[split]:,}."] if clips != CLIPS[split] else []
+
+
+def find_table(root: Path, name: str) -> Path:
+    if (table := _table_in(root, name)) is None:
+        raise AacError(f"{root}: no {name}" if root.is_dir() else f"{root}: no such folder")
+    return table
+
+
+def _table_in(root: Path, name: str) -> Path | None:
+    tables = (root / base / folder / name for base in _BASES for folder in ("", "clotho_csv_files"))
+    return next((path for path in tables if path.is_file()), None)
 
 
 def _table_name(split: str) -> str:
@@ -88,21 +106,16 @@ def _read_split(root: Path, split: str) -> list[Clip]:
     """The split's clips, in any of the usual layouts. Empty if the optional test split is absent."""
     if not root.is_dir():
         raise AacError(f"{root}: no such folder")
-    bases = [root, root / "CLOTHO_v2.1"]
-    tables = [base / folder / _table_name(split) for base in bases for folder in ("", "clotho_csv_files")]
     named = f"clotho_audio_{split}"
     layouts = (split, f"{named}/{split}", f"{named}/{named}", named, f"clotho_audio_files/{split}")
-    table = next((path for path in tables if path.is_file()), None)
-    audio = next((base / name for base in bases for name in layouts if (base / name).is_dir()), None)
+    audio = next(filter(Path.is_dir, (root / base / name for base in _BASES for name in layouts)), None)
     if split == "test" and audio is None:
         return []
     if audio is None:
         raise AacError(f"{root}: no folder of {split} audio, such as {split}/ or {named}/")
     if split == "test":
-        return find_clips(_test_rows(table, audio), audio, split)
-    if table is None:
-        raise AacError(f"{root}: no {_table_name(split)}")
-    return find_clips(read_references(table), audio, split)
+        return find_clips(_test_rows(_table_in(root, _table_name(split)), audio), audio, split)
+    return find_clips(read_references(find_table(root, _table_name(split))), audio, split)
 
 
 def _test_rows(table: Path | None, audio: Path) -> list[Captioned]:

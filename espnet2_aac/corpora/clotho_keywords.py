@@ -1,0 +1,97 @@
+"""Clotho's real captions without its audio: a clip's features are the keywords that its uploader gave it on Freesound.
+
+Each keyword is one row, its sentence embedding. Scores on this compare with those of no system that listens.
+"""
+
+import itertools
+import random
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from espnet2_aac.corpora.clotho import REMOTES, find_table, partial_notes
+from espnet2_aac.corpora.survey import Survey
+from espnet2_aac.embedders import EMBEDDERS, choose_embedder
+from espnet2_aac.errors import AacError, closest
+from espnet2_aac.fileio.captions import Captioned, read_references
+from espnet2_aac.fileio.datadir import FEATURE_DIR_FILES, Clip, clip_id, write_feature_dir, write_table
+from espnet2_aac.fileio.download import Remote, download
+from espnet2_aac.fileio.fingerprint import Fingerprint, digest, signature
+from espnet2_aac.fileio.names import NameIndex
+from espnet2_aac.fileio.tables import read_table
+
+SPLITS = ("development", "validation", "evaluation")
+TABLES = [f"clotho_{kind}_{split}.csv" for split in SPLITS for kind in ("captions", "metadata")]
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
+_MOST_KEYWORDS = 24
+_SCALE = 10  # an embedding has the length 1, and the model's layers start out expecting values near 1
+_DOES_NOT_LISTEN = (
+    "The model reads each clip's Freesound keywords and hears no audio, "
+    "so its scores compare with those of no system that listens."
+)
+_SHUFFLED = "A control: the keywords are shuffled between the clips of each split."
+
+type Tagged = tuple[Captioned, tuple[str, ...]]  # a clip, and its keywords
+
+
+def download_clotho_keywords(root: Path, remotes: Mapping[str, Remote] = REMOTES) -> None:
+    for name in TABLES:
+        download(remotes[name], root / name)
+
+
+def survey_clotho_keywords(root: Path, downloading: bool) -> Survey:
+    try:
+        for split in () if downloading else SPLITS:
+            read_split(root, split)
+    except AacError as error:
+        return Survey([f"{error}. Set CLOTHO to a folder with the CSV files of https://zenodo.org/record/4783391"])
+    return Survey()
+
+
+def prepare_clotho_keywords(
+    root: Path, data_root: Path, embedder: str = EMBEDDER, shuffle: bool = False
+) -> dict[str, int]:
+    """Write `keywords_<split>`, unless it is current: other runs may be reading it. Returns the numbers of clips."""
+    counts, embed, (name, conf) = {}, None, choose_embedder(embedder)
+    for split in SPLITS:
+        rows, keywords = map(list, zip(*read_split(root, split), strict=True))
+        if shuffle:
+            random.Random(0).shuffle(keywords)
+        folder = (data_root / f"keywords_{split}").absolute()
+        notes = [_DOES_NOT_LISTEN, *[_SHUFFLED] * shuffle, *partial_notes(split, len(rows))]
+        clips = [Clip(clip_id(row.name, split), folder, row.name, row.captions) for row in rows]
+        value = digest(folder, [(c.name, c.captions) for c in clips], keywords, notes, name, signature(conf))
+        if not (fingerprint := Fingerprint(folder, "keywords", value, ("keywords", *FEATURE_DIR_FILES))).is_current():
+            embed = embed or EMBEDDERS.build(name, conf, "cpu")
+            words = sorted(set(itertools.chain(*keywords)))
+            vectors, place = _SCALE * embed(words), {word: row for row, word in enumerate(words)}
+            fingerprint.clear()
+            write_table(folder / "keywords", ((c.id, ";".join(own)) for c, own in zip(clips, keywords, strict=True)))
+            write_feature_dir(folder, clips, (vectors[[place[word] for word in own]] for own in keywords), notes)
+            fingerprint.write()
+        counts[folder.name] = len(clips)
+    return counts
+
+
+def read_split(root: Path, split: str) -> list[Tagged]:
+    captions, metadata = (find_table(root, f"clotho_{kind}_{split}.csv") for kind in ("captions", "metadata"))
+    expected, keywords = "the columns file_name and keywords", dict[str, tuple[str, ...]]()
+    for row in read_table(metadata, {"file_name", "keywords"}.issubset, expected, "ISO-8859-1"):
+        name, own = row.cells["file_name"], split_keywords(row.cells["keywords"])
+        if not own:
+            raise AacError(f"{row.where}: {name!r} has no keyword")
+        if keywords.setdefault(name, own) != own:
+            raise AacError(f"{row.where}: {name!r} is there twice, with other keywords")
+    index, tagged = NameIndex(list(keywords)), []
+    for clip in read_references(captions):
+        if (found := clip.name if clip.name in keywords else index.find(clip.name)) is None:
+            raise AacError(f"{clip.where}: {metadata.name} has no row for {clip.name!r}{closest(clip.name, keywords)}")
+        tagged.append((clip, keywords[found]))
+    return tagged
+
+
+def split_keywords(cell: str) -> tuple[str, ...]:
+    """`Field-Recording;rain` gives `field recording` and `rain`."""
+    keywords = (" ".join(re.findall(r"[^\W_]+", keyword.lower())) for keyword in cell.split(";"))
+    return tuple(dict.fromkeys(filter(None, keywords)))[:_MOST_KEYWORDS]
