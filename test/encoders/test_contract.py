@@ -48,7 +48,7 @@ CASES = [
 
 
 def test_the_cases_cover_every_built_in():
-    assert {name for name, _ in CASES} >= ENCODERS.built_in.keys()
+    assert {name for name, _ in CASES} >= ENCODERS.built_in.keys() - {"extracted"}  # which takes no audio
 
 
 @pytest.mark.parametrize(("name", "conf"), CASES)
