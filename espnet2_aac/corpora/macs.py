@@ -1,0 +1,38 @@
+"""MACS (Martín-Morató and Mesaros, 2021): 10 s scenes of TAU Urban Acoustic Scenes 2019, with 2 to 5 captions each.
+
+They were recorded for that corpus and are on neither Freesound nor YouTube, so a held-out clip is known by its name.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from espnet2_aac.corpora.held_out import file_origin, read_held_out
+from espnet2_aac.corpora.records import captions_in, entry
+from espnet2_aac.errors import AacError, closest
+from espnet2_aac.fileio.datadir import Clip, clip_id
+from espnet2_aac.fileio.folders import audio_files
+from espnet2_aac.fileio.tables import read_text
+
+
+def prepare_macs(
+    root: Path, data_root: Path, held_out: Sequence[Path] = (), encoding: str | None = None
+) -> dict[str, int]:
+    """Write `macs`. `root` has MACS.yaml and, anywhere below, the audio, which may lie among the rest of TAU's."""
+    table, unwanted = root / "MACS.yaml", read_held_out(held_out, encoding)
+    try:
+        # Every value stays text, so that a caption such as "no" is not taken for a boolean.
+        content = yaml.load(read_text(table), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    except yaml.YAMLError as error:
+        raise AacError(f"{table}: not YAML: {' '.join(str(error).split())}") from error
+    audio, clips = {path.stem: path for path in audio_files(root)}, []
+    for number, record in enumerate(entry(content, "files", list, str(table)), 1):
+        name = entry(record, "filename", str, where := f"{table}, entry {number}")
+        sentences = [entry(one, "sentence", str, where) for one in entry(record, "annotations", list, where)]
+        if not (captions := captions_in(sentences, where)):
+            raise AacError(f"{where}: {name!r} has no caption")
+        if (path := audio.get(Path(name).stem)) is None:
+            raise AacError(f"{where}: no audio file {name!r} below {root}{closest(Path(name).stem, audio)}")
+        clips.append((Clip(clip_id(name, "macs"), path, name, captions), [file_origin(name)]))
+    return unwanted.write_the_rest(data_root / "macs", clips)
