@@ -31,7 +31,8 @@ full() {  # SEED
 }
 
 averaged() {  # SEED
-    run --tag "seed$1" --aac_args "--seed $1" --stage 10 --inference_aac_model valid.acc.ave.pth --inference_tag averaged
+    run --tag "seed$1" --aac_args "--seed $1" --stage 10 "${beam[@]}" \
+        --inference_aac_model valid.acc.ave.pth --inference_tag averaged
 }
 
 without_infonce() {  # SEED
@@ -63,7 +64,7 @@ table() {
         --set keywords_evaluation --metrics "${metrics[@]}" \
         --name 'seed*/beam' 'Beam search' --name 'seed*/decoder' 'Decoder score alone' \
         --name 'seed*/encoder' 'Encoder score alone' --name 'seed*/decode' 'Hybrid' \
-        --name 'plain*/beam' 'No InfoNCE, beam search' --name 'seed*/averaged' 'Averaged epochs, hybrid' \
+        --name 'plain*/beam' 'No InfoNCE, beam search' --name 'seed*/averaged' 'Averaged epochs, beam search' \
         --name 'ensemble/decode' 'Ensemble, hybrid' --name 'shuffled/beam' 'Shuffled keywords, beam search'
 }
 
