@@ -166,7 +166,7 @@ else
 fi
 
 workdir=$(realpath -m "$workdir")
-for name in CLOTHO AUDIOCAPS CLOTHO_MIXUPS ESC10 BEATS; do export "$name=$(from_caller "${!name}")"; done
+for name in CLOTHO AUDIOCAPS WAVCAPS MACS CLOTHO_MIXUPS ESC10 BEATS; do export "$name=$(from_caller "${!name}")"; done
 export workdir pretrain_sets  # for the scripts in local/
 export AAC_WORKDIR=$workdir   # names our Slurm jobs
 

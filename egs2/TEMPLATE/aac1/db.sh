@@ -3,6 +3,8 @@
 
 : "${CLOTHO:=downloads}"         # Clotho v2.1, unpacked
 : "${AUDIOCAPS:=}"               # your own copy, with train.csv; optional
+: "${WAVCAPS:=}"                 # your own copy, with json_files/ and the unpacked audio; optional
+: "${MACS:=}"                    # your own copy, with MACS.yaml and the audio; optional
 : "${CLOTHO_MIXUPS:=downloads}"  # clotho_development_chatgpt_mixups.json
 : "${ESC10:=downloads}"          # a clone of ESC-10
 : "${BEATS:=downloads}"          # Microsoft's .pt file; by default, the same weights from the authors' release
