@@ -39,8 +39,10 @@ def test_mixups_made_without_the_list_are_kept_with_a_warning_and_others_follow_
 
     def stage_6(rejected):
         path = publish(tmp_path, names, rejected)
-        done = work.run("mixups", "mixups", mixup_source="published", mixup_file=str(path), mixup_fluency="false")
-        return done, (work.root / "data/mixup_published/captions").read_text().count("\n")
+        options = {"mixup_source": "published", "mixup_file": str(path), "mixup_fluency": "false"}
+        return work.run("mixups", "mixups", **options), (
+            work.output("mixups", **options).folder / "captions"
+        ).read_text().count("\n")
 
     assert stage_6(None) == (["mixups"], 4)
     assert stage_6([{"idx": [0, 0]}]) == ([], 4) and "delete that folder" in caplog.text
