@@ -2,9 +2,9 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,12 +17,15 @@ from espnet2_aac.fileio.windows import audio_windows
 from espnet2_aac.pipeline import Pipeline
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.settings.model import NO_AUDIO, RELEASED_MODEL
-from espnet2_aac.store.load import load_model
+from espnet2_aac.store.load import load_members
+from espnet2_aac.store.members import agreed_settings
+from espnet2_aac.store.scorers import reranking_embedders
 from espnet2_aac.store.trained import TrainedModel
 from espnet2_aac.validation import build
 
 logger = logging.getLogger(__name__)
 
+type Name = str | os.PathLike[str]
 type AudioInput = Encoded | np.ndarray | torch.Tensor
 
 _NEVER_PACKED = ("embedder", "fluency_detector")  # they name code and files, which a model file may not choose
@@ -39,22 +42,25 @@ class Caption(Hypothesis):
 class Captioner:
     """Build one with `from_pretrained`. Threads can share it."""
 
-    def __init__(self, trained: TrainedModel, config: InferenceConfig, device: str) -> None:
-        if trained.card.encoder.sample_rate == NO_AUDIO:
+    def __init__(self, trained: TrainedModel | Sequence[TrainedModel], config: InferenceConfig, device: str) -> None:
+        members = [trained] if isinstance(trained, TrainedModel) else trained
+        if any(member.card.encoder.sample_rate == NO_AUDIO for member in members):
             raise AacError(
                 "the model was trained on features of one's own (feats_type: extracted), so it cannot caption audio. "
                 "Give it a data directory with a feats.scp: run.sh --inference_aac_model MODEL --test_sets NAME"
             )
-        self._pipeline = Pipeline([trained.card], lambda: [trained], config, device)
+        if config.uses_embedder:
+            reranking_embedders([model.member for model in members], config.embedder)
+        self._pipeline = Pipeline([model.card for model in members], lambda: members, config, device)
         self._pipeline.load()
 
     @classmethod
     def from_pretrained(
         cls,
-        model: str | os.PathLike[str] = RELEASED_MODEL,
+        model: Name | Sequence[Name] = RELEASED_MODEL,
         *,
         method: str | None = None,
-        embedder: str | os.PathLike[str] | None = None,
+        embedder: Name | None = None,
         fluency: bool | None = None,
         seed: int | None = None,
         device: str | torch.device | None = None,
@@ -64,6 +70,7 @@ class Captioner:
 
         Args:
             model: a packed zip, an experiment folder, or the authors' release as a folder or hub id.
+                A list of them is an ensemble.
             method: `sample`, with reranking, or `beam`, which needs no other model.
             embedder: a registered name, or a sentence-transformers model, in place of the model's own.
             fluency: whether FENSE's detector filters the candidates.
@@ -71,19 +78,20 @@ class Captioner:
             device: by default a GPU, if there is one.
             allow_import: let the model's config import classes named as `package.module:Class`.
         """
-        if not isinstance(model, str | os.PathLike) or not isinstance(embedder, str | os.PathLike | None):
+        models: Sequence[Any] = model if isinstance(model, list | tuple) else [model]
+        if not all(isinstance(name, str | os.PathLike) for name in (*models, "" if embedder is None else embedder)):
             raise AacError("the model and the embedder are each named by a path or other text")
         if not isinstance(allow_import, bool):
             raise AacError(f"allow_import must be True or False, not {allow_import!r}")
         device = usable_device(device)
-        trained = load_model(os.fspath(model), allow_import)
+        members = load_members(list(map(os.fspath, models)), allow_import)
         options = {"method": method, "embedder": embedder and os.fspath(embedder), "fluency": fluency, "seed": seed}
         given = {key: value for key, value in options.items() if value is not None}
-        packed = {key: value for key, value in trained.card.inference.items() if key not in _NEVER_PACKED}
+        packed = agreed_settings([member.card for member in members], ignored=[*_NEVER_PACKED, *given])
         config = build(InferenceConfig, packed | given, "the decoding options")
         if config.method == "sample" and not config.fluency and fluency is None:
             logger.info("This model was packed to decode without the fluency filter")
-        return cls(trained, config, device)
+        return cls(members, config, device)
 
     @property
     def max_seconds(self) -> float:

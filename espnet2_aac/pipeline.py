@@ -65,7 +65,9 @@ class Pipeline:
     def __call__(self, sounds: Sequence[Sound]) -> list[list[Hypothesis]]:
         """Each sound's candidates, best first."""
         waves = {rate: [s.at(rate) for s in sounds] for rate in {card.encoder.sample_rate for card in self.cards}}
-        features = [self.encode(member, waves[member.card.encoder.sample_rate]) for member in self.members]
+        encoders = {member.card.encoder.digest: member for member in self.members}  # equal ones run once
+        tokens = {key: self.encode(member, waves[member.card.encoder.sample_rate]) for key, member in encoders.items()}
+        features = [tokens[member.card.encoder.digest] for member in self.members]
         lists = self.search(features, [wave_digest(wave) for wave in waves[self.sample_rate]])
         clips = [Candidates(n.hypotheses, n.audio_embedding, s.at) for n, s in zip(lists, sounds, strict=True)]
         scores = {name: self.score(name, clips) for name in self.config.scorers}

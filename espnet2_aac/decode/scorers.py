@@ -1,6 +1,6 @@
 """What a scorer sees, and the built-in ones. A scorer gives a number for each of a clip's candidates."""
 
-import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -62,9 +62,8 @@ class EncoderScore:
 
         def score(clip: Candidates, text: str) -> float:
             parts = zip(np.split(np.array(clip.audio_embedding), ends), self.members, strict=True)
-            return math.fsum(_cosine(audio, vectors[id(embed)][text]) for audio, (embed, _) in parts) / len(
-                self.members
-            )
+            # An exact mean, which neither the members' order nor a repeated member changes.
+            return statistics.mean(_cosine(audio, vectors[id(embed)][text]) for audio, (embed, _) in parts)
 
         return [[score(clip, text) for text in clip.texts] for clip in clips]
 

@@ -53,12 +53,16 @@ def configure(options: Mapping[str, str]) -> Experiment:
         raise AacError("--mixup_args sets up an LLM, so it needs --mixup_source llm")
 
     default_tag = _default_tag(options) + "_raw" * (pretrain.feats_type == "raw")
+    members = sorted(options["ensemble_tags"].split())  # so that their order changes nothing
+    if members:
+        default_tag = "_".join(["ensemble", *members])
     names = (Path(options[name]).stem for name in ("inference_config", "inference_aac_model"))
     default_inference_tag = "_".join(filter(None, names)) + "_reward" * bool(options["reward_config"])
     settings = {name: options[name] for name in _AS_GIVEN} | {
         "tag": options["tag"] or default_tag,
         "test_sets": options["test_sets"].split(),
         "pretrain_sets": options["pretrain_sets"].split(),
+        "ensemble_tags": members,
         "mixup_count": int(options["mixup_count"]),
         "max_bad_share": float(options["max_bad_share"]),
         **{name: options[name] == "true" for name in ("mixup_fluency", "score_valid", "compare_with_paper")},

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from espnet2_aac.decode.hypothesis import NBest
-from espnet2_aac.decode.scorers import NO_EMBEDDING_HEAD
 from espnet2_aac.errors import AacError
 from espnet2_aac.features.audio import Audio
 from espnet2_aac.features.dump import Dump
@@ -20,6 +19,7 @@ from espnet2_aac.fileio.output import Output
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.model_source import ModelSource
 from espnet2_aac.store.nbest import nbest_record, parse_nbest
+from espnet2_aac.store.scorers import reranking_embedders
 
 if TYPE_CHECKING:
     from espnet2_aac.store.trained import TrainedModel
@@ -28,15 +28,15 @@ NBEST_FILE = "nbest.jsonl"
 
 
 def formatted_for_decoding(experiment: Experiment, *sets: str) -> list[Output]:
-    """Stage 3 at the model's own rate. Nothing is left to do if that is the config's."""
-    rate = ModelSource(experiment).card.encoder.sample_rate
-    return [experiment.workspace.recorded(name, rate) for name in sets or experiment.decoded_sets]
+    """Stage 3 at each model's own rate. Nothing is left to do if that is the config's."""
+    rates = sorted({card.encoder.sample_rate for card in ModelSource(experiment).cards})
+    return [experiment.workspace.recorded(name, rate) for name in sets or experiment.decoded_sets for rate in rates]
 
 
 def decodings(experiment: Experiment, *sets: str) -> list[Output]:
     source = ModelSource(experiment)
-    if experiment.inference.uses_embedder and source.card.embedder is None:
-        raise AacError(NO_EMBEDDING_HEAD)
+    if experiment.inference.uses_embedder:
+        reranking_embedders(source.members, experiment.inference.embedder)
     return [Decoding(source, name) for name in sets or experiment.decoded_sets]
 
 
@@ -48,7 +48,7 @@ class Decoding(Dump[Audio]):
         super().__init__(source.experiment.decode_dir(set_name))
         self._source, self._set = source, set_name
         self._config, self._workspace = source.experiment.inference, source.experiment.workspace
-        self.audio = self._workspace.recorded(set_name, source.card.encoder.sample_rate)
+        self.audio = self._workspace.recorded(set_name, source.pipeline("cpu").sample_rate)
 
     def lists(self) -> dict[str, NBest]:
         try:
@@ -77,9 +77,17 @@ class Decoding(Dump[Audio]):
         import torch
 
         pipeline, records = self._source.pipeline(device), []
-        streams = [self._features(member, items, device) for member in pipeline.members]
+        members = {member.card.encoder.digest: member for member in pipeline.members}
+        streams = {key: self._features(member, items, device) for key, member in members.items()}
         for batch in itertools.batched(items, self._config.batch_size):
-            features = [list(map(torch.from_numpy, itertools.islice(stream, len(batch)))) for stream in streams]
+            read = {key: [torch.from_numpy(next(stream)) for _ in batch] for key, stream in streams.items()}
+            features = [read[member.card.encoder.digest] for member in pipeline.members]
+            for member, matrices in zip(pipeline.members, features, strict=True):
+                for clip, matrix in zip(batch, matrices, strict=True):
+                    try:
+                        member.model.check_length(len(matrix))
+                    except AacError as error:
+                        raise AacError(f"clip {clip.id} ({clip.path}): {error}") from error
             lists = pipeline.search(features, [clip.digest for clip in batch])
             records += [nbest_record(clip.id, nbest) for clip, nbest in zip(batch, lists, strict=True)]
         return records
@@ -93,15 +101,10 @@ class Decoding(Dump[Audio]):
 
     def _features(self, member: "TrainedModel", items: Sequence[Audio], device: str) -> Iterator[Matrix]:
         """From the lossless dump of this very encoder if there is one. Running the encoder gives the same."""
-        encoder = self._workspace.encoder
-        is_dumped = encoder.is_current() and encoder.card.digest == member.card.encoder.digest
-        if is_dumped and not (dump := self._workspace.features(self._set, lossless=True)).missing:
-            matrices: Iterator[Matrix] = (dump.features[clip.id].read() for clip in items)
-        else:
-            matrices = encode_clips(member.encoder, items, device)
-        for clip, matrix in zip(items, matrices, strict=True):
-            try:
-                member.model.check_length(len(matrix))
-            except AacError as error:
-                raise AacError(f"clip {clip.id} ({clip.path}): {error}") from error
-            yield matrix
+        card = member.card.encoder
+        for workspace in (model.experiment.workspace for model in self._source.models):
+            is_its_own = workspace.encoder.is_current() and workspace.encoder.card.digest == card.digest
+            if is_its_own and not (dump := workspace.features(self._set, lossless=True)).missing:
+                return (dump.features[clip.id].read() for clip in items)
+        clips = self._workspace.recorded(self._set, card.sample_rate).clips
+        return encode_clips(member.encoder, [clips[clip.id] for clip in items], device)

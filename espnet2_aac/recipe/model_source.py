@@ -1,17 +1,28 @@
-"""The model that stages 10 to 14 use: the trained one, one of its checkpoints, or one from elsewhere."""
+"""The model that stages 10 to 14 use: the trained one, one of its checkpoints, one from elsewhere, or an ensemble."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from espnet2_aac.errors import AacError, NotMadeYet
-from espnet2_aac.fileio.fingerprint import Fingerprint, file_digest
+from espnet2_aac.errors import AacError, NotMadeYet, closest
+from espnet2_aac.fileio.fingerprint import Fingerprint, digest, file_digest
 from espnet2_aac.fileio.output import Stamped
 from espnet2_aac.pipeline import Pipeline
-from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.store.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard, read_card
-from espnet2_aac.store.locate import model_digest
+from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
+from espnet2_aac.settings.model import RELEASE_FILES
+from espnet2_aac.store.card import (
+    CARD_FILE,
+    ENCODER_FILE,
+    TOKENIZER_FILE,
+    WEIGHTS_FILE,
+    ModelCard,
+    parse_card,
+    read_card,
+)
+from espnet2_aac.store.files import readers
+from espnet2_aac.store.locate import PACKED_FILE, locate_model, model_digest
+from espnet2_aac.store.members import Member, member_names, require_fit
 from espnet2_aac.train.summary import read_summary
 
 if TYPE_CHECKING:
@@ -30,58 +41,129 @@ class Import(Stamped):
         return self.experiment.folder / "imported"
 
     @cached_property
+    def weights(self) -> Path:
+        """An ensemble stays a zip."""
+        source = locate_model(self.experiment.inference_aac_model)
+        is_ensemble = source.name != RELEASE_FILES[1] and len(readers(source)) > 1
+        return self.folder / (PACKED_FILE if is_ensemble else WEIGHTS_FILE)
+
+    @cached_property
     def fingerprint(self) -> Fingerprint:
-        files = CARD_FILE, WEIGHTS_FILE, ENCODER_FILE, TOKENIZER_FILE
+        is_zip = self.weights.name == PACKED_FILE
+        files = (PACKED_FILE,) if is_zip else (CARD_FILE, WEIGHTS_FILE, ENCODER_FILE, TOKENIZER_FILE)
         return Fingerprint(self.folder, self.name, model_digest(self.experiment.inference_aac_model), files)
 
     def write(self, device: str) -> None:
-        from espnet2_aac.store.load import load_model
-        from espnet2_aac.store.pack import save_folder
+        from espnet2_aac.store.load import load_members
+        from espnet2_aac.store.pack import pack, save_folder
 
         allowed = [*self.experiment.pretrain.component_names, *self.experiment.inference.rerank_conf]
-        save_folder(load_model(self.experiment.inference_aac_model, allowed), self.folder)
+        members = load_members([self.experiment.inference_aac_model], allowed)
+        if len(members) == 1:
+            save_folder(members[0], self.folder)
+        else:
+            (self.folder / CARD_FILE).unlink(missing_ok=True)  # or the folder would stand for an earlier import
+            pack(members, members[0].card.inference, self.weights)
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """What one experiment has trained or imported."""
+
+    experiment: Experiment
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes when the weights do. Raises if there are none yet."""
+        checkpoint = self.experiment.inference_aac_model
+        if self.experiment.imports:
+            if not (fingerprint := Import(self.experiment).fingerprint).matches():
+                raise AacError(f"{fingerprint.folder}: {checkpoint} has not been fetched. Run stage 10 first")
+            return fingerprint.value
+        folder = self.experiment.phases[-1].folder
+        if checkpoint:
+            if not (folder / checkpoint).is_file():
+                present = ", ".join(sorted(path.name for path in folder.glob("*.pth"))) or "none"
+                raise AacError(f"{folder / checkpoint}: no such checkpoint. There are: {present}")
+            return file_digest(folder / checkpoint)
+        if (summary := read_summary(folder)) is None:
+            raise NotMadeYet(f"{folder}: no finished model", 9, ", or give --inference_aac_model")
+        return summary.digest
+
+    @cached_property
+    def weights(self) -> Path:
+        _ = self.digest  # for its message if there is no model
+        if self.experiment.imports:
+            return Import(self.experiment).weights
+        folder = self.experiment.phases[-1].folder
+        return folder / (self.experiment.inference_aac_model or read_card(folder).weights)
+
+    @cached_property
+    def members(self) -> list[Member]:
+        reads = readers(self.weights)
+        return [
+            Member(name, parse_card(*read(CARD_FILE)), read(TOKENIZER_FILE)[0])
+            for name, read in zip(member_names(self.experiment.tag, len(reads)), reads, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
 class ModelSource:
     experiment: Experiment
 
-    @property
-    def folder(self) -> Path:
-        return self.experiment.phases[-1].folder if self.experiment.trains else Import(self.experiment).folder
+    @cached_property
+    def models(self) -> list[StoredModel]:
+        return [StoredModel(own) for own in map(self._member, self.experiment.ensemble_tags)] or [
+            StoredModel(self.experiment)
+        ]
 
     @cached_property
     def digest(self) -> str:
         """Changes when the weights do. Raises if there are none yet."""
-        checkpoint = self.experiment.inference_aac_model
-        if not self.experiment.trains:
-            if not (fingerprint := Import(self.experiment).fingerprint).matches():
-                raise AacError(f"{self.folder}: {checkpoint} has not been fetched. Run stage 10 first")
-            return fingerprint.value
-        if checkpoint:
-            if not (self.folder / checkpoint).is_file():
-                present = ", ".join(sorted(path.name for path in self.folder.glob("*.pth"))) or "none"
-                raise AacError(f"{self.folder / checkpoint}: no such checkpoint. There are: {present}")
-            return file_digest(self.folder / checkpoint)
-        if (summary := read_summary(self.folder)) is None:
-            raise NotMadeYet(f"{self.folder}: no finished model", 9, ", or give --inference_aac_model")
-        return summary.digest
+        digests = [model.digest for model in self.models]
+        return digest(digests) if len(digests) > 1 else digests[0]
 
     @cached_property
+    def members(self) -> list[Member]:
+        require_fit(members := [member for model in self.models for member in model.members])
+        return members
+
+    @property
+    def cards(self) -> list[ModelCard]:
+        return [member.card for member in self.members]
+
+    @property
     def card(self) -> ModelCard:
-        _ = self.digest  # for its message if there is no model
-        return read_card(self.folder)
+        return self.cards[0]
 
     def pipeline(self, device: str) -> Pipeline:
         if device not in self._pipelines:
-            self._pipelines[device] = Pipeline([self.card], lambda: [self.load()], self.experiment.inference, device)
+            self._pipelines[device] = Pipeline(self.cards, self.load, self.experiment.inference, device)
         return self._pipelines[device]
 
-    def load(self) -> "TrainedModel":
-        from espnet2_aac.store.load import load_model
+    def load(self) -> list["TrainedModel"]:
+        from espnet2_aac.store.load import load_members
 
-        checkpoint = self.experiment.inference_aac_model if self.experiment.trains else ""
-        return load_model(self.folder / checkpoint, allow_import=True)  # its names came from the user's config
+        # Their names came from the user's configs.
+        return load_members([model.weights for model in self.models], allow_import=True)
+
+    def _member(self, tag: str) -> Experiment:
+        """Its own trained model where it has one, whatever its last run decoded."""
+        ensemble, root = self.experiment, self.experiment.folder.parent
+        if not (plan := root / tag / PLAN_FILE).exists():
+            known = sorted(path.parent.name for path in root.glob(f"*/{PLAN_FILE}"))
+            raise AacError(f"--ensemble_tags: {plan.parent}: no such experiment{closest(tag, known)}")
+        last = replace(Experiment.load(plan), workdir=ensemble.workdir, tag=tag)  # it may have been moved since
+        trained = replace(last, inference_aac_model=ensemble.inference_aac_model, ensemble_tags=())
+        if last.trains or trained.phases[-1].folder.exists():
+            return trained
+        if last.ensemble_tags:
+            raise AacError(
+                f"--ensemble_tags: {tag} is an ensemble itself; name its members, {' '.join(last.ensemble_tags)}"
+            )
+        if ensemble.inference_aac_model:
+            raise AacError(f"--ensemble_tags: {tag} was not trained here, so it has no {ensemble.inference_aac_model}")
+        return last
 
     @cached_property
     def _pipelines(self) -> dict[str, Pipeline]:

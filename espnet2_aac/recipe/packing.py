@@ -34,11 +34,13 @@ class Packing(Stamped):
     def write(self, device: str) -> None:
         from espnet2_aac.store.pack import pack
 
-        trained = ModelSource(self.experiment).load()
-        if trained.card.embedder is not None:
-            embedder = reranking_embedder(trained.card.embedder, self.experiment.inference.embedder)
-            trained = replace(trained, card=replace(trained.card, embedder=embedder))
-        pack(trained, self._inference(), self.folder / PACKED_FILE)
+        members, override = ModelSource(self.experiment).load(), self.experiment.inference.embedder
+        cards = [
+            replace(card, embedder=card.embedder and reranking_embedder(card.embedder, override))
+            for card in (member.card for member in members)
+        ]
+        members = [replace(member, card=card) for member, card in zip(members, cards, strict=True)]
+        pack(members, self._inference(), self.folder / PACKED_FILE)
 
     def _inference(self) -> Conf:
         """Stage 11's settings, with tuned weights as plain ones."""

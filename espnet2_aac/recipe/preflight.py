@@ -30,7 +30,7 @@ from espnet2_aac.scoring.fense import fetch_fense_models
 from espnet2_aac.settings.inference import PAPER_WEIGHTS
 from espnet2_aac.store.card import EmbedderCard
 from espnet2_aac.store.locate import locate_model, model_asset
-from espnet2_aac.store.scorers import load_embedder, load_scorer, reranking_embedder
+from espnet2_aac.store.scorers import load_embedder, load_scorer, reranking_embedder, reranking_embedders
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Preflight:
     def _models_are_here(self) -> bool:
         if self._experiment.trains:
             return self._experiment.workspace.encoder.is_current()
-        return Import(self._experiment).folder.exists()
+        return self._experiment.imports and Import(self._experiment).folder.exists()
 
     def _disk_problems(self, downloads: Sequence[_Download]) -> list[str]:
         experiment = self._experiment
@@ -108,6 +108,8 @@ class Preflight:
                 checks[f"init_param {part.text}"] = _Check(
                     partial(locate_model, part.model), partial(_model, part.model)
                 )
+        elif experiment.ensemble_tags:
+            checks["--ensemble_tags"] = _Check(lambda: ModelSource(experiment).members)
         else:
             checks["--inference_aac_model"] = _Check(self._import, partial(_model, experiment.inference_aac_model))
         if inference.uses_embedder and (not experiment.trains or inference.embedder):
@@ -137,23 +139,25 @@ class Preflight:
     def _import(self) -> None:
         bring_up_to_date(lambda: [Import(self._experiment)])
 
-    def _reranking_embedder(self) -> EmbedderCard:
+    def _reranking_embedders(self) -> list[EmbedderCard]:
+        """The distinct ones."""
         experiment, part = self._experiment, self._experiment.workspace.embedder
-        if not experiment.trains:
+        if experiment.trains:
+            return [reranking_embedder(part.card if part else None, experiment.inference.embedder)]
+        if experiment.imports:
             self._import()
-        card = (part.card if part else None) if experiment.trains else ModelSource(experiment).card.embedder
-        return reranking_embedder(card, experiment.inference.embedder)
+        cards = reranking_embedders(ModelSource(experiment).members, experiment.inference.embedder)
+        return list({digest(card): card for card in cards}.values())
 
     def _reranking_assets(self) -> list[Asset]:
         """Which embedder a model names is known only once the model is here."""
         experiment, part = self._experiment, self._experiment.workspace.embedder
-        first = (
-            (_loading(part).assets() if part else []) if experiment.trains else _model(experiment.inference_aac_model)
-        )
+        first = _loading(part).assets() if part and experiment.trains else []
+        first = _model(experiment.inference_aac_model) if experiment.imports else first
         if any(asset.missing_bytes() for asset in first):
             return list(first)
-        card = self._reranking_embedder()
-        return [] if card.local_files else EMBEDDERS.assets(card.name, card.conf, 1)
+        cards = [card for card in self._reranking_embedders() if not card.local_files]
+        return [asset for card in cards for asset in EMBEDDERS.assets(card.name, card.conf, 1)]
 
     def _detector_assets(self) -> list[Asset]:
         asset = detector_asset(self._experiment.inference.fluency_detector)
@@ -186,9 +190,9 @@ class Preflight:
         load_start(experiment.pretrained_model, experiment.workspace, experiment.phases[0].config)
 
     def _check_reranking(self) -> None:
-        card = self._reranking_embedder()
-        if (size := load_embedder(card, "cpu")(["a sound"]).shape[1]) != card.size:
-            raise AacError(f"its vectors have {size} values, but the model's audio embeddings have {card.size}")
+        for card in self._reranking_embedders():
+            if (size := load_embedder(card, "cpu")(["a sound"]).shape[1]) != card.size:
+                raise AacError(f"its vectors have {size} values, but the model's audio embeddings have {card.size}")
 
     def _check_llm(self) -> None:
         from espnet2_aac.mixup.chat import api_key

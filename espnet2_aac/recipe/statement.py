@@ -21,7 +21,20 @@ def heading(experiment: Experiment) -> str:
 
 
 def statement(reranker: Reranker, set_name: str) -> list[str]:
-    experiment, card, decoding = reranker.experiment, reranker.source.card, reranker.experiment.inference
+    experiment, members = reranker.experiment, reranker.source.members
+    own = [_of_model(experiment, member.card, set_name) for member in members]
+    found = own[0]
+    if len(members) > 1:
+        shared = [line for line in own[0] if all(line in lines for lines in own)]
+        found = [f"An ensemble of {len(members)} models: {', '.join(member.name for member in members)}."]
+        for member, lines in zip(members, own, strict=True):
+            found += [f"{member.name}: {line}" for line in lines if line not in shared]
+        found += shared
+    return list(dict.fromkeys([*found, *read_data_notes(experiment), *remarks_on(reranker.decoding(set_name).audio)]))
+
+
+def _of_model(experiment: Experiment, card: ModelCard, set_name: str) -> list[str]:
+    decoding = experiment.inference
     found = paper.departures(card, decoding) if experiment.compare_with_paper else _settings(card, decoding)
     if card.encoder.untrained and any(phase.settings["freeze_encoder"] for phase in card.history[-1:]):
         found.append("The audio encoder is untrained: its weights are random.")
@@ -31,7 +44,7 @@ def statement(reranker: Reranker, set_name: str) -> list[str]:
     # A card of version 1 has no history, so the data directories speak for it.
     for name in *(() if card.history else experiment.training_sets), set_name:
         found += read_notes(experiment.workspace.data(name))
-    return list(dict.fromkeys([*found, *read_data_notes(experiment), *remarks_on(reranker.decoding(set_name).audio)]))
+    return found
 
 
 def all_settings(experiment: Experiment) -> Conf:
@@ -40,6 +53,7 @@ def all_settings(experiment: Experiment) -> Conf:
     conf |= {phase.name: flatten(phase.config.to_conf()) for phase in experiment.phases}
     if "reward" in conf:  # only what sets it apart, since the runs that it is compared with have no such phase
         conf["reward"] = {key: value for key, value in conf["reward"].items() if conf["finetune"].get(key) != value}
+    conf |= {"ensemble_tags": " ".join(experiment.ensemble_tags)} if experiment.ensemble_tags else {}
     options = _OPTIONS * experiment.trains + _PRETRAINING_OPTIONS * experiment.pretrains
     return flatten(conf | {name: getattr(experiment, name) for name in options})
 

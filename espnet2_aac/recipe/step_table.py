@@ -50,7 +50,7 @@ STEPS = {
     "pretrain": Step(8, partial(_phase, "pretrain")),
     "finetune": Step(9, partial(_phase, "finetune")),
     "reward": Step(9, partial(_phase, "reward")),
-    "import_model": Step(10, lambda e: [] if e.trains else [Import(e)]),
+    "import_model": Step(10, lambda e: [Import(e)] if e.imports else []),
     "format_for_decoding": Step(10, formatted_for_decoding),
     "decode": Step(10, decodings),
     "rerank": Step(11, _rerankings),

@@ -87,9 +87,19 @@ def submit(experiment: Experiment, tags: Sequence[str]) -> Path:
 
 def _describe(experiment: Experiment, name: str) -> System:
     Reranking(reranker := Reranker(experiment), name).require(editable=[CAPTIONS_FILE])
-    trained = ModelSource(experiment).load()
-    learnable, frozen = sum(p.numel() for p in trained.model.parameters()), trained.card.encoder.parameters
-    if experiment.trains and not all(phase.config.freeze_encoder for phase in experiment.phases):
-        learnable, frozen = learnable + frozen, 0
+    learnable, frozen = _parameters(reranker.source)
     scores = Scoring(reranker, experiment.test_sets[0]).read()
     return System(system_name(experiment), experiment.decode_dir(name) / CAPTIONS_FILE, scores, learnable, frozen)
+
+
+def _parameters(source: ModelSource) -> tuple[int, int]:
+    """The learnable and the frozen. A frozen encoder that members share counts once."""
+    experiments = [model.experiment for model in source.models for _ in model.members]
+    learnable, frozen = 0, dict[str, int]()
+    for member, experiment in zip(source.load(), experiments, strict=True):
+        learnable += sum(parameter.numel() for parameter in member.model.parameters())
+        if all(phase.config.freeze_encoder for phase in experiment.phases):
+            frozen[member.card.encoder.digest] = member.card.encoder.parameters
+        else:
+            learnable += member.card.encoder.parameters
+    return learnable, sum(frozen.values())

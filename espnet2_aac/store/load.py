@@ -1,51 +1,73 @@
 """Opening a model of any kind. Nothing in a model's files is run as code."""
 
-import zipfile
-import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from espnet2_aac.decode import SCORERS
 from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders import ENCODERS
-from espnet2_aac.errors import AacError, first_line
-from espnet2_aac.fileio.fingerprint import read_unchanged
+from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.weights import State, load_checkpoint, load_strictly, state_from_bytes, with_prefix
 from espnet2_aac.model import DECODERS, POSTENCODERS
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.settings.model import RELEASE_FILES
-from espnet2_aac.store.card import (
-    CARD_FILE,
-    ENCODER_FILE,
-    TOKENIZER_FILE,
-    WAY_OUT,
-    WEIGHTS_FILE,
-    ModelCard,
-    parse_card,
-)
+from espnet2_aac.store.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard, parse_card
 from espnet2_aac.store.encoder import encoder_digest, encoder_state, restore_encoder
+from espnet2_aac.store.files import Read, readers
 from espnet2_aac.store.locate import locate_model
+from espnet2_aac.store.members import member_names, require_fit
 from espnet2_aac.store.release import load_release
 from espnet2_aac.store.shapes import require_encoder_shapes, require_model_shapes
 from espnet2_aac.store.tokenizer import CaptionTokenizer
 from espnet2_aac.store.trained import TrainedModel
 
 type Allowed = bool | Collection[str]  # every `module:Class` name in the model, or only these
-type _Read = Callable[[str], tuple[bytes, object]]  # a file of the model, and how messages name it
 
-_MAX_UNPACKED_BYTES = 50 * 10**9
 _PARTS = ("model.", "encoder.", "objective.")
 
 
 def load_model(source: str | Path, allow_import: Allowed = False) -> TrainedModel:
     """A packed zip, an experiment folder, a checkpoint in one, or the authors' release (folder or hub id)."""
     path = locate_model(source)
-    if path.name == RELEASE_FILES[1]:
-        return load_release(path.parent)
-    read = _reader(path)
+    return load_release(path.parent) if _is_release(path) else _load(path, _only_reader(path), allow_import)
+
+
+def load_members(sources: Sequence[str | Path], allow_import: Allowed = False) -> list[TrainedModel]:
+    """Models that decode together. A source may be a packed ensemble. Equal encoders are in memory once."""
+    models, encoders = list[TrainedModel](), dict[str, nn.Module]()
+    for source, path in [(source, locate_model(source)) for source in sources]:
+        reads: Sequence[Read | None] = [None] if _is_release(path) else readers(path)
+        for name, read in zip(member_names(source, len(reads)), reads, strict=True):
+            model = _load(path, read, allow_import) if read else load_release(path.parent)
+            encoder = encoders.setdefault(model.card.encoder.digest, model.encoder)
+            models.append(replace(model, encoder=encoder, name=name))
+    require_fit([model.member for model in models])
+    return models
+
+
+def load_tokenizer(source: str) -> CaptionTokenizer:
+    """A model's, without its weights where they lie apart."""
+    if _is_release(path := locate_model(source)):
+        return load_release(path.parent).tokenizer
+    read = _only_reader(path)
+    return _tokenizer(parse_card(*read(CARD_FILE)), read)
+
+
+def _is_release(path: Path) -> bool:
+    return path.name == RELEASE_FILES[1]
+
+
+def _only_reader(path: Path) -> Read:
+    if len(found := readers(path)) > 1:
+        raise AacError(f"{path}: is an ensemble of {len(found)} models, and training starts from one. Name a member")
+    return found[0]
+
+
+def _load(path: Path, read: Read, allow_import: Allowed) -> TrainedModel:
     card = _trusted(parse_card(*read(CARD_FILE)), path, allow_import)
     if path.suffix == ".pth":
         checkpoint: Any = load_checkpoint(path)
@@ -53,39 +75,6 @@ def load_model(source: str | Path, allow_import: Allowed = False) -> TrainedMode
     else:
         state = state_from_bytes(*read(path.name if path.suffix == ".safetensors" else WEIGHTS_FILE))
     return _assemble(card, state, read, path)
-
-
-def load_tokenizer(source: str) -> CaptionTokenizer:
-    """A model's, without its weights where they lie apart."""
-    path = locate_model(source)
-    if path.name == RELEASE_FILES[1]:
-        return load_release(path.parent).tokenizer
-    return _tokenizer(parse_card(*_reader(path)(CARD_FILE)), _reader(path))
-
-
-def _reader(path: Path) -> _Read:
-    return partial(_from_folder, path.parent) if path.suffix in (".pth", ".safetensors") else partial(_from_zip, path)
-
-
-def _from_folder(folder: Path, name: str) -> tuple[bytes, object]:
-    return read_unchanged(folder / name, WAY_OUT), folder / name
-
-
-def _from_zip(path: Path, name: str) -> tuple[bytes, object]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            member = archive.getinfo(name)
-            if member.flag_bits & 1:
-                raise AacError(f"{path}: {name} is encrypted; give the zip as stage 13 wrote it")
-            if member.file_size > min(_MAX_UNPACKED_BYTES, 10**8 + 10 * member.compress_size):
-                raise AacError(f"{path}: {name} would unpack to {member.file_size} bytes, too many")
-            return archive.read(member), path
-    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, ValueError, OSError, NotImplementedError) as error:
-        if isinstance(error, PermissionError):
-            raise
-        raise AacError(
-            f"{path}: damaged, or not a packed model ({first_line(error)}). Copy it again, or pack it again by stage 13"
-        ) from error
 
 
 def _trusted(card: ModelCard, where: Path, allow_import: Allowed) -> ModelCard:
@@ -103,7 +92,7 @@ def _trusted(card: ModelCard, where: Path, allow_import: Allowed) -> ModelCard:
     return card
 
 
-def _assemble(card: ModelCard, state: State, read: _Read, where: Path) -> TrainedModel:
+def _assemble(card: ModelCard, state: State, read: Read, where: Path) -> TrainedModel:
     """`state` has the keys `model.*`. If they were trained too, it has `encoder.*`, and loss terms' `objective.*`."""
     if unknown := [key for key in state if not str(key).startswith(_PARTS)]:
         raise AacError(f"{where}: not a checkpoint of ours: it has the tensor {unknown[0]!r}")
@@ -120,6 +109,6 @@ def _assemble(card: ModelCard, state: State, read: _Read, where: Path) -> Traine
     return TrainedModel(card, restore_encoder(card.encoder, encoder, where), model, _tokenizer(card, read), objective)
 
 
-def _tokenizer(card: ModelCard, read: _Read) -> CaptionTokenizer:
+def _tokenizer(card: ModelCard, read: Read) -> CaptionTokenizer:
     data, where = read(TOKENIZER_FILE)
     return CaptionTokenizer.parse(data, card.architecture.vocabulary, where)

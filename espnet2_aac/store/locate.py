@@ -39,6 +39,7 @@ def locate_model(source: str | Path) -> Path:
         return path / RELEASE_FILES[1]
     raise AacError(
         f"{source}: holds no model: neither finetune/{CARD_FILE}, as after stage 9, "
+        f"nor {PACKED_FILE}, as after stage 13, which an ensemble needs, "
         f"nor {' and '.join(RELEASE_FILES)}, as in the authors' release"
     )
 

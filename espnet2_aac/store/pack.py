@@ -1,8 +1,9 @@
-"""Writing a model as four files that need nothing else: in a folder, or in one zip."""
+"""Writing a model as four files that need nothing else: in a folder, or in one zip, which can hold an ensemble too."""
 
+import hashlib
 import json
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -13,7 +14,10 @@ from espnet2_aac.fileio.fingerprint import names_local_path
 from espnet2_aac.fileio.formats import versioned
 from espnet2_aac.fileio.weights import state_to_bytes
 from espnet2_aac.store.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard
+from espnet2_aac.store.files import ENSEMBLE_FILE, EnsembleIndex
 from espnet2_aac.store.trained import TrainedModel
+
+type _Files = Iterator[tuple[str, bytes]]
 
 
 def save_folder(trained: TrainedModel, folder: Path) -> None:
@@ -21,9 +25,27 @@ def save_folder(trained: TrainedModel, folder: Path) -> None:
         write_bytes(folder / name, data)
 
 
-def pack(trained: TrainedModel, inference: Conf, path: Path) -> None:
+def pack(members: Sequence[TrainedModel], inference: Conf, path: Path) -> None:
     """`inference` becomes the packed model's way of decoding. No path of this machine is stored."""
-    card = replace(trained.card, inference=inference)
+    files = [_files(member, _portable(member.card, inference)) for member in members]
+    with atomic_open(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, data in files[0] if len(files) == 1 else _as_ensemble(files):
+            archive.writestr(zipfile.ZipInfo(name), data)  # undated, so that equal models give equal files
+
+
+def _as_ensemble(members: Sequence[_Files]) -> _Files:
+    """A file that members share, such as a frozen encoder, is stored once."""
+    stored, index = dict[bytes, str](), [dict[str, str]() for _ in members]
+    for number, (files, names) in enumerate(zip(members, index, strict=True), 1):
+        for name, data in files:
+            names[name] = stored.setdefault(hashlib.sha256(data).digest(), own := f"member{number}/{name}")
+            if names[name] == own:
+                yield own, data
+    yield ENSEMBLE_FILE, json.dumps(versioned("ensemble", asdict(EnsembleIndex(index))), indent=2).encode()
+
+
+def _portable(card: ModelCard, inference: Conf) -> ModelCard:
+    card = replace(card, inference=inference)
     confs = {
         "encoder": card.encoder.conf,
         "postencoder": card.architecture.postencoder_conf,
@@ -39,12 +61,10 @@ def pack(trained: TrainedModel, inference: Conf, path: Path) -> None:
     if card.embedder is not None and any(map(names_local_path, card.embedder.conf.values())):
         conf = {key: Path(v).name if names_local_path(v) else v for key, v in card.embedder.conf.items()}
         card = replace(card, embedder=replace(card.embedder, conf=conf, local_files=True))
-    with atomic_open(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-        for name, data in _files(trained, card):
-            archive.writestr(zipfile.ZipInfo(name), data)  # undated, so that equal models give equal files
+    return card
 
 
-def _files(trained: TrainedModel, card: ModelCard) -> Iterator[tuple[str, bytes]]:
+def _files(trained: TrainedModel, card: ModelCard) -> _Files:
     yield WEIGHTS_FILE, state_to_bytes(trained.model.state_dict(prefix="model."))
     yield ENCODER_FILE, state_to_bytes(trained.encoder.state_dict())
     yield TOKENIZER_FILE, trained.tokenizer.definition.encode()

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,6 +15,7 @@ from espnet2_aac.fileio.fingerprint import digest, signature
 from espnet2_aac.fluency import FluencyDetector, detector_path
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.store.card import EmbedderCard
+from espnet2_aac.store.members import Member
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,18 @@ def reranking_embedder(card: EmbedderCard | None, override: str | None) -> Embed
     if card.name == "instructor" != name:
         logger.info("Reranking with no instruction. For a copy of INSTRUCTOR, give --embedder instructor=FOLDER")
     return EmbedderCard(name, card.conf | conf if name == card.name else conf, card.size)
+
+
+def reranking_embedders(members: Sequence[Member], override: str | None) -> list[EmbedderCard]:
+    if len(members) > 1:
+        if lacking := [member.name for member in members if member.card.embedder is None]:
+            raise AacError(f"{lacking[0]}: {NO_EMBEDDING_HEAD}")
+        if override and (others := [m.name for m in members if m.card.embedder != members[0].card.embedder]):
+            raise AacError(
+                f"{members[0].name} and {others[0]} were trained with different embedders, "
+                f"so {override!r} cannot stand in for both"
+            )
+    return [reranking_embedder(member.card.embedder, override) for member in members]
 
 
 def load_embedder(card: EmbedderCard, device: str) -> Embedder:

@@ -44,6 +44,7 @@ inference_config=conf/decode.yaml   # how to decode and rerank
 inference_args=                     # laid over it, such as "--method beam" or "--tune_rerank true"
 inference_tag=                      # names exp/<tag>/decode/<inference_tag>; by default after the config and the model
 inference_aac_model=                # a checkpoint of stage 9, such as 3epoch.pth; or any model, and skip stages 3 to 9
+ensemble_tags=                      # decode these tags' models together, and skip stages 3 to 9
 metrics=                            # only these, such as "bleu cider_d"; by default all that can be computed
 score_valid=false                   # score the validation set too, to choose settings by
 compare_with_paper=false            # results list their departures from the paper, and show its figures
