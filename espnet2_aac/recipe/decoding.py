@@ -62,6 +62,15 @@ class Decoding(Dump[Audio]):
         self.require()
         return digest([digest(self.identify(group)) for group in self.grouped(self.items.values())])
 
+    @cached_property
+    def shards(self) -> dict[str, list[Record]]:
+        """One that has lost lines is made again whole, since other batches would round otherwise."""
+        return {
+            name: records
+            for name, records in super().shards.items()
+            if "key" not in records[0] or digest([record["key"] for record in records]) == name
+        }
+
     def list_items(self) -> list[Audio]:
         return longest_first(self.audio)
 
