@@ -21,6 +21,7 @@ from espnet2_aac.store.load import load_members
 from espnet2_aac.store.members import agreed_settings
 from espnet2_aac.store.scorers import reranking_embedders
 from espnet2_aac.store.trained import TrainedModel
+from espnet2_aac.text import MAX_CAPTION_CHARACTERS, normalize_caption
 from espnet2_aac.validation import build
 
 logger = logging.getLogger(__name__)
@@ -121,3 +122,16 @@ class Captioner:
             except AacError as error:
                 raise AacError(f"{window.name}: {error}") from error
             yield [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in candidates]
+
+    def score(self, audio: AudioInput, captions: Sequence[str], sample_rate: int | None = None) -> list[Caption]:
+        """Captions of one's own as candidates, normalised, in the given order."""
+        if not isinstance(captions, list | tuple) or not all(isinstance(caption, str) for caption in captions):
+            raise AacError("the captions must be a list of texts")
+        for caption in captions:
+            if len(caption) > MAX_CAPTION_CHARACTERS or not normalize_caption(caption):
+                raise AacError(f"the caption {caption[:60]!r} has no word, or over {MAX_CAPTION_CHARACTERS} characters")
+        window = next(audio_windows(audio, self.max_seconds, sample_rate))
+        if not window.is_whole and window is not audio:
+            raise AacError(f"{window.name}: is over {self.max_seconds:.1f} s, so no one caption is scored for it")
+        found = self._pipeline.given(window, list(map(normalize_caption, captions))) if captions else []
+        return [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in found]

@@ -73,6 +73,17 @@ class Pipeline:
         scores = {name: self.score(name, clips) for name in self.config.scorers}
         return self.rank(with_scores([clip.hypotheses for clip in clips], scores), self.config.rerank_conf)
 
+    def given(self, sound: Sound, texts: Sequence[str]) -> list[Hypothesis]:
+        """Normalised captions as candidates, in their order."""
+        from espnet2_aac.decode.given import force
+
+        features = [self.encode(m, [sound.at(m.card.encoder.sample_rate)])[0].to(self.device) for m in self.members]
+        targets = [self.members[0].tokenizer.encode(text) for text in texts]
+        log_probs, embedding = force([member.model for member in self.members], features, targets)
+        clip = Candidates([Hypothesis(t, p, p) for t, p in zip(texts, log_probs, strict=True)], embedding, sound.at)
+        [scored] = with_scores([clip.hypotheses], {name: self.score(name, [clip]) for name in self.config.scorers})
+        return [self.rank([[hypothesis]], self.config.rerank_conf)[0][0] for hypothesis in scored]
+
     def encode(self, member: "TrainedModel", waves: Sequence[Wave]) -> list["Tensor"]:
         from espnet2_aac.encoders.base import encode_waves
 
