@@ -6,7 +6,7 @@ setup(
     description="An ESPnet-style recipe toolkit for automated audio captioning",
     python_requires=">=3.12",
     packages=find_packages(include=["espnet2_aac*"]),
-    package_data={"espnet2_aac": ["py.typed", "scoring/templates/*"]},
+    package_data={"espnet2_aac": ["py.typed", "scoring/templates/*", "demo/templates/*"]},
     install_requires=[
         "torch>=2.14,<3",
         "torchaudio>=2.11,<3",
@@ -34,5 +34,6 @@ setup(
         "tokenizers",
         "tqdm",
     ],
+    extras_require={"demo": ["gradio>=6.34,<7"]},
     entry_points={"console_scripts": ["espnet2-aac = espnet2_aac.bin.main:main"]},
 )

@@ -67,7 +67,7 @@ pins() {
 
 install_packages() {  # [OPTION OF UV]...
     if [[ $build != default ]]; then set -- --torch-backend "$build" "$@"; fi
-    pins | "$venv/bin/uv" pip install --quiet --python "$venv" "$@" --requirements - --editable "$tools/.."
+    pins | "$venv/bin/uv" pip install --quiet --python "$venv" "$@" --requirements - --editable "$tools/..[demo]"
 }
 
 # To uv any build satisfies the pin of torch, and the libraries of two CUDA versions overwrite each other's files.
