@@ -9,7 +9,10 @@ def captioner(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(sample := ROOT / "test/samples/v1")  # for its embedder
         model = sample / "exp/tiny/model.zip"
-        return Captioner.from_pretrained(model, method=request.param, fluency=False, allow_import=True)
+        captioner = Captioner.from_pretrained(model, method=request.param, fluency=False, allow_import=True)
+    # So untrained a model samples <s>, <pad> and <unk>, which count in a candidate's score but are not in its text.
+    captioner._pipeline.members[0].model.decoder.output_bias.data[[0, 1, 3]] = -100
+    return captioner
 
 
 def test_given_captions_get_the_scores_that_they_got_as_candidates_in_the_given_order(captioner):
