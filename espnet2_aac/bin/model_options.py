@@ -17,6 +17,9 @@ def add_model_options(parser: argparse.ArgumentParser, *, decoding: bool = True)
     group.add_argument(
         "--model", default=RELEASED_MODEL, help="a packed zip, an experiment folder or a hub id (default: %(default)s)"
     )
+    group.add_argument(
+        "--ensemble", action="append", default=[], metavar="MODEL", help="another model to use with it; repeatable"
+    )
     group.add_argument("--embedder", metavar="NAME", help="of captions, in place of the model's own")
     if decoding:
         group.add_argument("--method", choices=("sample", "beam"), help="default: as packed, else sample")
@@ -30,4 +33,4 @@ def load_captioner(args: argparse.Namespace) -> "Captioner":
     from espnet2_aac.captioner import Captioner  # late, so that --help does not wait for torch
 
     options = {key: value for key, value in vars(args).items() if key in _KEYWORDS}
-    return Captioner.from_pretrained(args.model, **options)
+    return Captioner.from_pretrained([args.model, *args.ensemble], **options)

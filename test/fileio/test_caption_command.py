@@ -31,6 +31,13 @@ def test_a_folder_and_standard_input_give_one_line_a_file_whatever_its_name(tmp_
     assert "passed over 1 file(s) without a suffix of audio: 'notes.txt'" in outcome.err
 
 
+def test_each_model_of_an_ensemble_is_used(tmp_path, cli, monkeypatch):
+    sizes, load = [], Pipeline.load
+    monkeypatch.setattr(Pipeline, "load", lambda self: sizes.append(len(self.cards)) or load(self))
+    path, more = write_noise(tmp_path / "a.wav"), ("--ensemble", MODEL[1]) * 2
+    assert cli("caption", *MODEL, *more, path).out == cli("caption", *MODEL, path).out and sizes == [3, 1]
+
+
 @pytest.fixture
 def loudness(monkeypatch):
     """The model's best caption becomes `loud` or `soft`, by the sound that it was given."""
