@@ -1,5 +1,6 @@
 """The package and a plug-in, installed as users install them."""
 
+import importlib.metadata
 import json
 import re
 import shutil
@@ -10,6 +11,8 @@ import pytest
 
 from espnet2_aac import Captioner
 from test.support import shell, tiny
+
+OF_THE_EXTRA = "gradio", "gradio_client", "fastapi", "starlette", "uvicorn"  # hidden, as if they were not installed
 
 
 def pip_install(source, target):
@@ -52,6 +55,7 @@ def test_installed_outside_the_checkout_the_command_captions_a_file(tmp_path, ro
         )
         site = pip_install(next(tmp_path.glob("*.whl")), tmp_path / "site")
     shutil.rmtree(source)
+    (site / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({OF_THE_EXTRA}))")
 
     model, audio = tiny.ROOT / "test/samples/v1/exp/tiny/model.zip", tiny.write_noise(tmp_path / "a.mp3")
     command = [
@@ -72,6 +76,12 @@ def test_installed_outside_the_checkout_the_command_captions_a_file(tmp_path, ro
     )
     assert json.loads(result.stdout)["caption"] and f"{site}/espnet2_aac/captioner.py" in result.stderr
     assert (site / "espnet2_aac/scoring/templates/report.html").exists()
+    assert (site / "espnet2_aac/demo/templates/page.js").exists()
+
+    [package] = importlib.metadata.distributions(path=[str(site)])
+    assert [need for need in package.requires if "gradio" in need] == ['gradio<7,>=6.34; extra == "demo"']
+    result = shell.run([sys.executable, site / "bin/espnet2-aac", "demo"], tmp_path, succeeds=False, PYTHONPATH=site)
+    assert "pip install '.[demo]'" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -79,6 +89,7 @@ def test_installed_outside_the_checkout_the_command_captions_a_file(tmp_path, ro
     [
         "main --help",
         "main caption --help",
+        "main demo --help",
         "main score --help",
         "main generate-mixups --help",
         "step --help",

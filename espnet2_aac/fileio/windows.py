@@ -51,7 +51,12 @@ class Window:
 
 
 def audio_windows(
-    audio: Any, max_seconds: float, sample_rate: int | None = None, *, offset: int | None = None
+    audio: Any,
+    max_seconds: float,
+    sample_rate: int | None = None,
+    *,
+    offset: int | None = None,
+    max_total: float = math.inf,
 ) -> Iterator[Window]:
     """The fewest equal windows of at most `max_seconds`, so that the last is no useless stub.
 
@@ -61,12 +66,13 @@ def audio_windows(
             Or a window that has been cut already.
         sample_rate: of such samples. A file has its own.
         offset: of the audio in a Kaldi ark.
+        max_total: the seconds of a file past which it is refused, without reading on.
     """
     check_window(max_seconds)
     if isinstance(audio, Window):
         return iter([audio])
     if isinstance(audio, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(audio, "read"):
-        return _file_windows(audio, max_seconds, offset)
+        return _file_windows(audio, max_seconds, offset, max_total)
     return _array_windows(_as_array(audio), _as_rate(sample_rate), max_seconds)
 
 
@@ -87,7 +93,7 @@ def check_window(max_seconds: float) -> None:
         raise AacError(f"a window must be at least {2 * MIN_SECONDS} s long, not {max_seconds}")
 
 
-def _file_windows(audio: Encoded, max_seconds: float, offset: int | None) -> Iterator[Window]:
+def _file_windows(audio: Encoded, max_seconds: float, offset: int | None, max_total: float) -> Iterator[Window]:
     with open_source(audio, offset) as source, closing(Recording(source)) as recording:
         name, rate = source.name, recording.rate
         # Only decoding tells the length. Audio of one window is kept from that pass; any other is decoded again.
@@ -95,6 +101,8 @@ def _file_windows(audio: Encoded, max_seconds: float, offset: int | None) -> Ite
         for wave in map(downmix, recording.blocks()):
             if (frames := frames + len(wave)) <= max_seconds * rate:
                 kept.append(wave)
+            if frames > (max_total + 1) * rate:  # codecs pad
+                raise AacError(f"{name}: is over the limit of {max_total / 60:g} minutes")
         for remark in recording.remarks:
             logger.warning("%s", remark)
         waves: Iterable[Wave] = kept

@@ -1,0 +1,111 @@
+"""The page's controls, and what they do."""
+
+import math
+import tempfile
+from contextlib import closing
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import gradio as gr
+
+from espnet2_aac.captioner import Captioner
+from espnet2_aac.demo import limits, views
+from espnet2_aac.demo.listening import Heard, Upload, listen, rate
+from espnet2_aac.demo.preview import Preview
+from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.containers import FORMAT_NAMES
+from espnet2_aac.fileio.windows import Window
+from espnet2_aac.text import MAX_CAPTION_CHARACTERS
+
+CSS, _SCRIPT = (
+    files("espnet2_aac.demo").joinpath(f"templates/page.{kind}").read_text("utf-8") for kind in ("css", "js")
+)
+# The fonts are the system's, so nothing is fetched for them.
+THEME = gr.themes.Base(primary_hue="violet", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
+
+_WITH_THE_PLAYERS_TIME = "(text, _, heard) => [text, document.querySelector('#result audio')?.currentTime ?? 0, heard]"
+
+
+def build_page(captioner: Captioner, model_name: str, window_seconds: float, folder: Path) -> gr.Blocks:
+    """`folder` is where Gradio keeps the uploads."""
+    with gr.Blocks(analytics_enabled=False, title="Audio captioning", delete_cache=(60, limits.KEPT_SECONDS)) as page:
+        chosen, heard = gr.State(), gr.State()  # the last file or recording, and what came of it
+        gr.HTML(views.render("header", model=model_name), js_on_load=None)
+        with gr.Row():
+            with gr.Column(scale=1, min_width=290):
+                with gr.Tab("File"):
+                    file = gr.File(show_label=False, height=150, elem_id="file")  # gr.Audio refuses MP4 and WebM
+                with gr.Tab("Microphone"):
+                    microphone = gr.Audio(
+                        sources="microphone", type="filepath", show_label=False, editable=False, buttons=[]
+                    )
+                gr.HTML(views.render("limits", formats=FORMAT_NAMES, limits=limits), js_on_load=None)
+                window = gr.Number(
+                    min(window_seconds, limit := math.floor(10 * captioner.max_seconds) / 10),
+                    label="Window in seconds",
+                    info=f"Longer audio gets a caption a window. At most {limit:g}. Enter applies it.",
+                    elem_id="window",
+                )
+            with gr.Column(scale=3, min_width=290):
+                result = gr.HTML(views.render("empty"), elem_id="result", js_on_load=_SCRIPT, apply_default_css=False)
+                with gr.Column(visible=False) as own:
+                    typed = gr.Textbox(
+                        label="How does the model rate a caption of yours?",
+                        placeholder="a dog barks twice",
+                        max_length=MAX_CAPTION_CHARACTERS,
+                        max_lines=1,
+                        submit_btn="Rate",
+                        elem_id="typed",
+                    )
+                    rating = gr.HTML(elem_id="rating", js_on_load=None, apply_default_css=False)
+        position = gr.Number(0, visible=False)
+
+        def show(path: str | None, seconds: float | None, progress: gr.Progress = gr.Progress()) -> tuple[Any, ...]:  # noqa: B008
+            if path is None:
+                return views.render("empty"), None, None, gr.Column(visible=False), ""
+
+            def watch(window: Window) -> None:
+                preview.add(window)
+                progress(window.start / window.total_seconds, "Listening")
+
+            try:
+                upload = Upload(_kept(Path(path)), Path(path).name, seconds)
+                with closing(Preview(Path(tempfile.mkdtemp(dir=folder), "mono.flac"))) as preview:
+                    result.move_resource_to_block_cache(preview.path)  # so that it is deleted in time
+                    found = listen(captioner, upload, watch)
+            except AacError as error:
+                return views.render("error", message=error), path, None, gr.Column(visible=False), ""
+            html = views.result(found, f"gradio_api/file={quote(str(preview.path))}", preview.spectrogram())
+            return html, path, found, gr.Column(visible=any(part.candidates for part in found.parts)), ""
+
+        def judge(text: str, seconds: float, found: Heard | None) -> str:
+            try:
+                if found is None:
+                    raise AacError("Choose the audio first.")
+                _kept(found.upload.path)
+                rated = rate(captioner, found, index := found.index_at(seconds), text)
+            except AacError as error:
+                return views.render("error", message=error)
+            return views.rating(text, rated, found.parts[index], is_whole=len(found.parts) == 1)
+
+        outputs = [result, chosen, heard, own, rating]
+        shared: dict[str, Any] = {"api_visibility": "private", "concurrency_id": "model"}
+        showing: dict[str, Any] = {
+            "outputs": outputs,
+            "show_progress_on": result,
+            "trigger_mode": "always_last",
+            **shared,
+        }
+        file.upload(show, [file, window], **showing).then(None, None, file, js="() => null")  # ready for the next
+        microphone.change(show, [microphone, window], **showing)
+        window.submit(show, [chosen, window], **showing)
+        typed.submit(judge, [typed, position, heard], rating, js=_WITH_THE_PLAYERS_TIME, **shared)
+    return page.queue(api_open=False, default_concurrency_limit=limits.USERS_AT_ONCE, max_size=50)
+
+
+def _kept(path: Path) -> Path:
+    if not path.is_file():
+        raise AacError(f"{path.name}: was deleted after {limits.KEPT_SECONDS // 60} minutes. Upload it again")
+    return path
