@@ -1,8 +1,9 @@
 """The Python API: a model and audio in, captions out."""
 
+import itertools
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -13,8 +14,9 @@ from espnet2_aac.decode.hypothesis import Hypothesis
 from espnet2_aac.devices import usable_device
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.sources import Encoded
-from espnet2_aac.fileio.windows import audio_windows
+from espnet2_aac.fileio.windows import Window, audio_windows
 from espnet2_aac.pipeline import Pipeline
+from espnet2_aac.progress import progress
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.settings.model import NO_AUDIO, RELEASED_MODEL
 from espnet2_aac.store.load import load_members
@@ -29,6 +31,7 @@ logger = logging.getLogger(__name__)
 type Name = str | os.PathLike[str]
 type AudioInput = Encoded | np.ndarray | torch.Tensor
 
+_BATCHES_SORTED = 8  # so many batches' windows are in memory, to be grouped by length
 _NEVER_PACKED = ("embedder", "fluency_detector")  # they name code and files, which a model file may not choose
 
 
@@ -117,21 +120,83 @@ class Captioner:
     def windows(self, audio: AudioInput, sample_rate: int | None = None) -> Iterator[list[Caption]]:
         """The candidates of each window in turn. Only one window of a file is in memory at a time."""
         for window in audio_windows(audio, self.max_seconds, sample_rate):
-            try:
-                [candidates] = self._pipeline([window])
-            except AacError as error:
-                raise AacError(f"{window.name}: {error}") from error
-            yield [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in candidates]
+            yield self._caption([window])[0]
+
+    def batch(self, clips: Iterable[AudioInput], sample_rate: int | None = None) -> list[list[Caption]]:
+        """For each clip, what a single call returns. Clips of like length are decoded together."""
+        size, found = self._pipeline.config.batch_size, dict[int, list[list[Caption]]]()
+        for part in itertools.batched(self._numbered_windows(clips, sample_rate), size * _BATCHES_SORTED):
+            for group in itertools.batched(sorted(part, key=lambda pair: pair[1].end - pair[1].start), size):
+                for (number, _), nbest in zip(group, self._caption([window for _, window in group]), strict=True):
+                    found.setdefault(number, []).append(nbest)
+        if any(len(lists) > 1 for lists in found.values()):
+            logger.warning("Some clips are over %.1f s, so their result is one caption a window", self.max_seconds)
+        return [
+            lists[0] if len(lists) == 1 else sorted((nbest[0] for nbest in lists), key=lambda best: best.start)
+            for _, lists in sorted(found.items())
+        ]
+
+    def embed_audio(self, clips: Iterable[AudioInput], sample_rate: int | None = None) -> np.ndarray:
+        """Unit vectors (N, E) in the space of `embed_text`. A long clip has the mean direction of its windows."""
+        sizes, sums = self._embedding_sizes(), dict[int, np.ndarray]()
+        for number, window in self._numbered_windows(clips, sample_rate):
+            sums[number] = sums.get(number, 0) + _joined(self._pipeline.embed_audio(window))
+        rows = np.array(list(sums.values()), np.float32).reshape(len(sums), sum(sizes))
+        return _joined(np.split(rows, np.cumsum(sizes)[:-1], axis=1))
+
+    def embed_text(self, captions: Sequence[str]) -> np.ndarray:
+        """Unit vectors (N, E), whose product with a clip's is the caption's `similarity`."""
+        texts, sizes = _normalized(captions), self._embedding_sizes()
+        return _joined(self._pipeline.embed_text(texts)) if texts else np.zeros((0, sum(sizes)), np.float32)
 
     def score(self, audio: AudioInput, captions: Sequence[str], sample_rate: int | None = None) -> list[Caption]:
         """Captions of one's own as candidates, normalised, in the given order."""
-        if not isinstance(captions, list | tuple) or not all(isinstance(caption, str) for caption in captions):
-            raise AacError("the captions must be a list of texts")
-        for caption in captions:
-            if len(caption) > MAX_CAPTION_CHARACTERS or not normalize_caption(caption):
-                raise AacError(f"the caption {caption[:60]!r} has no word, or over {MAX_CAPTION_CHARACTERS} characters")
+        texts = _normalized(captions)
         window = next(audio_windows(audio, self.max_seconds, sample_rate))
         if not window.is_whole and window is not audio:
             raise AacError(f"{window.name}: is over {self.max_seconds:.1f} s, so no one caption is scored for it")
-        found = self._pipeline.given(window, list(map(normalize_caption, captions))) if captions else []
+        found = self._pipeline.given(window, texts) if texts else []
         return [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in found]
+
+    def _caption(self, windows: Sequence[Window]) -> list[list[Caption]]:
+        try:
+            lists = self._pipeline(windows)
+        except AacError as error:
+            if len(windows) > 1:  # one at a time, to name the one at fault
+                return [self._caption([window])[0] for window in windows]
+            raise AacError(f"{windows[0].name}: {error}") from error
+        return [
+            [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in candidates]
+            for window, candidates in zip(windows, lists, strict=True)
+        ]
+
+    def _numbered_windows(self, clips: Iterable[AudioInput], sample_rate: int | None) -> Iterator[tuple[int, Window]]:
+        is_one = isinstance(clips, str | bytes | dict) or hasattr(clips, "read") or getattr(clips, "ndim", 2) < 2
+        if is_one or not isinstance(clips, Iterable):
+            raise AacError("expected a list of clips, not one clip")
+        for number, clip in enumerate(progress(clips, "clips")):
+            try:
+                yield from ((number, window) for window in audio_windows(clip, self.max_seconds, sample_rate))
+            except AacError as error:
+                raise AacError(f"clips[{number}]: {error}") from error
+
+    def _embedding_sizes(self) -> list[int]:
+        sizes = [card.embedder.size for card in self._pipeline.cards if card.embedder]
+        if len(sizes) < len(self._pipeline.cards):
+            raise AacError("the model was trained without an embedder, so it has no space of audio and text")
+        return sizes
+
+
+def _normalized(captions: Sequence[str]) -> list[str]:
+    if not isinstance(captions, list | tuple) or not all(isinstance(caption, str) for caption in captions):
+        raise AacError("the captions must be a list of texts")
+    for caption in captions:
+        if len(caption) > MAX_CAPTION_CHARACTERS or not normalize_caption(caption):
+            raise AacError(f"the caption {caption[:60]!r} has no word, or over {MAX_CAPTION_CHARACTERS} characters")
+    return list(map(normalize_caption, captions))
+
+
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """The members' vectors (..., E) end to end, scaled so that a product is the mean of the members' cosines."""
+    units = [part / np.maximum(np.linalg.norm(part, axis=-1, keepdims=True), 1e-12) for part in parts]
+    return (np.concatenate(units, axis=-1) / len(parts) ** 0.5).astype(np.float32)

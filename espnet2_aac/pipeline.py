@@ -84,6 +84,17 @@ class Pipeline:
         [scored] = with_scores([clip.hypotheses], {name: self.score(name, [clip]) for name in self.config.scorers})
         return [self.rank([[hypothesis]], self.config.rerank_conf)[0][0] for hypothesis in scored]
 
+    def embed_audio(self, sound: Sound) -> list[np.ndarray]:
+        """Each member's embedding (E,)."""
+        from espnet2_aac.decode.search import audio_embedding
+
+        features = [self.encode(m, [sound.at(m.card.encoder.sample_rate)])[0].to(self.device) for m in self.members]
+        return [audio_embedding(member.model, own) for member, own in zip(self.members, features, strict=True)]
+
+    def embed_text(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Each member's embeddings (N, E)."""
+        return self._scorer("encoder").embed(texts)
+
     def encode(self, member: "TrainedModel", waves: Sequence[Wave]) -> list["Tensor"]:
         from espnet2_aac.encoders.base import encode_waves
 

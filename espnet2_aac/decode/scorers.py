@@ -53,6 +53,13 @@ class EncoderScore:
 
     members: Sequence[tuple[Embed, int]]  # each one's embedder, and the size of its audio embedding
 
+    def embed(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """(N, E) for each member."""
+        vectors = {key: embed(texts) for key, embed in {id(embed): embed for embed, _ in self.members}.items()}
+        for embed, size in self.members:
+            _require_size(size, vectors[id(embed)].shape[1])
+        return [vectors[id(embed)] for embed, _ in self.members]
+
     def batch(self, clips: Sequence[Candidates]) -> list[list[float]]:
         """An embedder sees a text once."""
         texts = list(dict.fromkeys(text for clip in clips for text in clip.texts))
@@ -68,10 +75,14 @@ class EncoderScore:
         return [[score(clip, text) for text in clip.texts] for clip in clips]
 
 
-def _cosine(audio: np.ndarray, caption: np.ndarray) -> float:
-    if audio.shape != caption.shape:
+def _require_size(audio: int, caption: int) -> None:
+    if audio != caption:
         raise AacError(
-            f"the model's audio embeddings have {audio.size} values, but the embedder's have {caption.size}; "
+            f"the model's audio embeddings have {audio} values, but the embedder's have {caption}; "
             "name the embedder that the model was trained with"
         )
+
+
+def _cosine(audio: np.ndarray, caption: np.ndarray) -> float:
+    _require_size(audio.size, caption.size)
     return float(audio @ caption / max(np.linalg.norm(audio) * np.linalg.norm(caption), 1e-12))

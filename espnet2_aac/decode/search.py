@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,6 +52,16 @@ def search(
         NBest(merge_duplicates(sequences, detokenize), embedding)
         for sequences, embedding in zip(found, embeddings, strict=True)
     ]
+
+
+@torch.no_grad()
+@full_fp32()
+def audio_embedding(model: CaptionModel, features: Tensor) -> np.ndarray:
+    """(E,), of one clip's features (P, D)."""
+    embedding = model.encode(*pad([features])).embedding
+    if embedding is None or not embedding.isfinite().all():
+        raise AacError("the model gives no finite audio embedding: its weights or the audio are damaged")
+    return embedding[0].cpu().numpy()
 
 
 def merge_duplicates(sequences: Iterable[TokenSequence], detokenize: Detokenize) -> tuple[Hypothesis, ...]:
