@@ -10,5 +10,6 @@ SCORERS = Registry(
         "decoder": "espnet2_aac.decode.scorers:DecoderScore",
         "encoder": "espnet2_aac.decode.scorers:EncoderScore",
         "consensus": "espnet2_aac.decode.scorers:ConsensusScore",
+        "clap": "espnet2_aac.decode.clap:ClapScore",
     },
 )

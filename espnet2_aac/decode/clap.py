@@ -1,0 +1,57 @@
+"""CLAP as a scorer: the cosine of a caption and the whole clip, by transformers' `ClapModel`."""
+
+import math
+
+import numpy as np
+import torch
+from torch.nn.functional import normalize
+from transformers import ClapFeatureExtractor, ClapModel
+
+from espnet2_aac.config import Conf
+from espnet2_aac.decode.scorers import Candidates
+from espnet2_aac.errors import AacError, first_line
+from espnet2_aac.fileio import hub_layouts
+from espnet2_aac.fileio.assets import Asset
+from espnet2_aac.fileio.hub import fetch, hub_asset
+from espnet2_aac.fileio.hub_tokenizer import load_tokenizer
+from espnet2_aac.kernels import full_fp32
+
+
+def _layout(files: hub_layouts.Selection) -> None:
+    hub_layouts.audio_model(files)
+    hub_layouts.tokenizer(files)
+
+
+class ClapScore:
+    def __init__(self, device: str, model: str = "laion/clap-htsat-unfused") -> None:
+        folder = fetch(model, _layout)
+        try:
+            self._extractor = ClapFeatureExtractor.from_pretrained(folder)
+            network, report = ClapModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+        except Exception as error:  # each of its file formats has errors of its own
+            raise AacError(f"{model}: cannot be loaded as CLAP ({first_line(error)})") from error
+        if report["missing_keys"]:
+            raise AacError(f"{model}: not a CLAP model: it lacks {min(report['missing_keys'])}")
+        self._model, self._tokenizer, self._device = network.to(device).eval(), load_tokenizer(folder, model), device
+
+    @staticmethod
+    def assets(conf: Conf) -> list[Asset]:
+        return [hub_asset(conf["model"], _layout)]
+
+    @torch.no_grad()
+    @full_fp32()
+    def __call__(self, clip: Candidates) -> list[float]:
+        wave = clip.audio(self._extractor.sampling_rate)
+        # The extractor would crop longer audio at random, so every window is embedded and they are averaged.
+        windows = np.array_split(wave, math.ceil(len(wave) / self._extractor.nb_max_samples))
+        audio = normalize(torch.cat([self._embed(window) for window in windows]).mean(dim=0), dim=0)
+        tokens = self._tokenizer(clip.texts, padding=True, truncation=True, return_tensors="pt").to(self._device)
+        text = self._model.text_model(input_ids=tokens["input_ids"], attention_mask=tokens["attention_mask"])
+        return (normalize(self._model.text_projection(text.pooler_output)) @ audio).tolist()
+
+    def _embed(self, window: np.ndarray) -> torch.Tensor:
+        """Alone, since of a batch the extractor marks one at random as long. It is repeated, not padded with zeros."""
+        rate = self._extractor.sampling_rate
+        inputs = self._extractor(window, sampling_rate=rate, padding="repeat", return_tensors="pt").to(self._device)
+        audio = self._model.audio_model(input_features=inputs["input_features"].float(), is_longer=inputs["is_longer"])
+        return normalize(self._model.audio_projection(audio.pooler_output))
