@@ -15,6 +15,7 @@ from espnet2_aac.config import Conf
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.kernels import full_fp32
+from espnet2_aac.settings.model import streams_of
 
 type Augment = Callable[[Tensor], Tensor]  # one clip's spectrogram (frames, bins), in and out
 
@@ -56,6 +57,9 @@ def build_encoder(name: str, conf: Conf, seed: int = 0) -> AudioEncoder:
 
 def has_random_weights(name: str, conf: Conf, encoder: nn.Module) -> bool:
     """Whether another seed builds other parameters than `encoder`'s. Built-ins say so in their settings."""
+    if len(streams := streams_of(name, conf)) > 1:
+        members = zip(streams, encoder.get_submodule("streams").children(), strict=True)
+        return any(has_random_weights(own.encoder, own.encoder_conf, member) for own, member in members)
     if name.lower() in ENCODERS.built_in:
         return conf.get("checkpoint", "") is None
     pairs = zip(encoder.parameters(), build_encoder(name, conf, seed=1).parameters(), strict=True)
@@ -65,6 +69,16 @@ def has_random_weights(name: str, conf: Conf, encoder: nn.Module) -> bool:
 def portable_conf(encoder: Any, conf: Conf) -> Conf:
     """The arguments that build `encoder` again, as JSON stores them. `conf` are those that built it."""
     return json.loads(json.dumps(encoder.portable_conf() if hasattr(encoder, "portable_conf") else conf))
+
+
+def chosen_layers(layer: int | list[int], count: int) -> list[int]:
+    """The setting `layer` as a list, checked against the network's `count` of blocks."""
+    layers = layer if isinstance(layer, list) else [layer]
+    if not layers or not all(1 <= number <= count for number in layers):
+        raise AacError(f"encoder_conf: layer must be from 1 to {count}, not {layer}")
+    if layers != sorted(set(layers)):
+        raise AacError(f"encoder_conf: several layers must be in rising order, not {layer}")
+    return layers
 
 
 def takes_augment(encoder: Any) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchaudio.compliance import kaldi
 
 from espnet2_aac.config import Conf
-from espnet2_aac.encoders.base import AudioEncoder, Augment, pad, unpad
+from espnet2_aac.encoders.base import AudioEncoder, Augment, chosen_layers, pad, unpad
 from espnet2_aac.encoders.beats_checkpoint import BeatsSizes, beats_asset, keep_blocks, read_beats
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.assets import Asset
@@ -34,6 +34,7 @@ class Beats(AudioEncoder):
         checkpoint: Microsoft's `.pt` file, or the authors' captioner as a folder or hub id.
             None leaves the encoder untrained.
         layer: the block whose output is returned, counted from 1. Later ones are not built.
+            The outputs of a list of blocks lie side by side.
         sizes: of an untrained encoder. A checkpoint brings its own.
     """
 
@@ -41,7 +42,7 @@ class Beats(AudioEncoder):
     bands = _MEL_BINS // _PATCH
 
     def __init__(
-        self, checkpoint: str | None = RELEASED_MODEL, layer: int = 10, sizes: BeatsSizes | None = None
+        self, checkpoint: str | None = RELEASED_MODEL, layer: int | list[int] = 10, sizes: BeatsSizes | None = None
     ) -> None:
         super().__init__()
         state = None
@@ -50,8 +51,7 @@ class Beats(AudioEncoder):
                 raise AacError("encoder_conf: 'sizes' is for 'checkpoint: none'; a checkpoint has its own")
             sizes, state = read_beats(checkpoint)
         self.sizes = sizes = sizes or BeatsSizes()
-        if not 1 <= layer <= sizes.layers:
-            raise AacError(f"encoder_conf: layer must be from 1 to {sizes.layers}, not {layer}")
+        self.layer, self._layers = layer, chosen_layers(layer, sizes.layers)
 
         self.patch_embedding = nn.Conv2d(1, sizes.patch_width, _PATCH, stride=_PATCH, bias=False)
         self.patch_norm = nn.LayerNorm(sizes.patch_width)
@@ -60,28 +60,29 @@ class Beats(AudioEncoder):
         self.position = _ConvPosition(sizes)
         self.position_norm = nn.LayerNorm(sizes.width)
         self.relative_bias = nn.Embedding(sizes.buckets, sizes.heads)
-        self.blocks = nn.ModuleList(_Block(sizes) for _ in range(layer))
+        self.blocks = nn.ModuleList(_Block(sizes) for _ in range(self._layers[-1]))
         if state is not None:
-            load_strictly(self, keep_blocks(state, layer), checkpoint)
+            load_strictly(self, keep_blocks(state, len(self.blocks)), checkpoint)
 
     @staticmethod
     def assets(conf: Conf) -> list[Asset]:
         return [] if conf["checkpoint"] is None else [beats_asset(conf["checkpoint"])]
 
     def output_size(self) -> int:
-        return self.sizes.width
+        return self.sizes.width * len(self._layers)
 
     def portable_conf(self) -> Conf:
-        return {"checkpoint": None, "layer": len(self.blocks), "sizes": asdict(self.sizes)}
+        return {"checkpoint": None, "layer": self.layer, "sizes": asdict(self.sizes)}
 
     def forward(self, wave: Tensor, lengths: Tensor, augment: Augment | None = None) -> tuple[Tensor, Tensor]:
         clips = [self._embed(clip, augment) for clip in unpad(wave, lengths)]
         counts = [len(clip) for clip in clips]
         bias = self._bias(max(counts))
-        x = torch.cat(clips)
-        for block in self.blocks:
+        x, outputs = torch.cat(clips), []
+        for number, block in enumerate(self.blocks, 1):
             x = block(x, counts, bias)
-        return pad(x.split(counts))
+            outputs += [x] * (number in self._layers)
+        return pad(torch.cat(outputs, dim=1).split(counts))
 
     def _embed(self, wave: Tensor, augment: Augment | None) -> Tensor:
         """Samples (N,) to tokens (P, D), where token = 8 × time index + band index."""

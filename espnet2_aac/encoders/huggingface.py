@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from espnet2_aac.config import Conf
-from espnet2_aac.encoders.base import AudioEncoder, pad, unpad
+from espnet2_aac.encoders.base import AudioEncoder, chosen_layers, pad, unpad
 from espnet2_aac.errors import AacError, first_line, listing
 from espnet2_aac.fileio import hub_layouts
 from espnet2_aac.fileio.assets import Asset
@@ -32,6 +32,7 @@ class TransformersEncoder(AudioEncoder):
     Args:
         model: a hub id or folder.
         layer: the block whose output is returned, counted from 1; by default the model's own output.
+            The outputs of a list of blocks lie side by side.
         pad_to_window: Whisper was trained on audio padded to 30 s. False leaves the padding out, which
             gives other features and is several times faster on short clips.
         described: in a packed model, the configs that stand in for `model`.
@@ -40,7 +41,7 @@ class TransformersEncoder(AudioEncoder):
     def __init__(
         self,
         model: str | None = None,
-        layer: int | None = None,
+        layer: int | list[int] | None = None,
         pad_to_window: bool = True,
         described: dict[str, Any] | None = None,
     ) -> None:
@@ -56,8 +57,11 @@ class TransformersEncoder(AudioEncoder):
         self.network = whole.encoder if self.config.model_type == "whisper" else whole
         self.sample_rate = self.extractor.sampling_rate
         self.layer, self.pad_to_window = layer, pad_to_window
+        self._earlier_layers: list[int] = []  # whose outputs come before the last block's
         if layer is not None:
-            self._drop_blocks_after(layer)
+            stack = getattr(self.network, "encoder", self.network)
+            *self._earlier_layers, last = chosen_layers(layer, len(stack.layers))
+            self._drop_blocks_after(stack, last)
 
         self.window: int | None = None  # the most samples that the network takes at once
         if self.config.model_type == "whisper":
@@ -72,7 +76,7 @@ class TransformersEncoder(AudioEncoder):
         return [hub_asset(conf["model"], hub_layouts.audio_model)] if needed else []
 
     def output_size(self) -> int:
-        return self.config.hidden_size
+        return self.config.hidden_size * (len(self._earlier_layers) + 1)
 
     def portable_conf(self) -> Conf:
         config = {key: value for key, value in self.config.to_dict().items() if not key.startswith("_")}
@@ -98,7 +102,11 @@ class TransformersEncoder(AudioEncoder):
         return batch[self.extractor.model_input_names[0]].to(wave.device)
 
     def _wav2vec2(self, wave: Tensor) -> Tensor:
-        return self.network(self._inputs(wave)).last_hidden_state[0]
+        return self._outputs(self._inputs(wave))
+
+    def _outputs(self, inputs: Tensor) -> Tensor:
+        output = self.network(inputs, output_hidden_states=bool(self._earlier_layers))
+        return torch.cat([*(output.hidden_states[n] for n in self._earlier_layers), output.last_hidden_state], 2)[0]
 
     def _whisper(self, wave: Tensor) -> Tensor:
         # Its own forward accepts exactly 30 s.
@@ -106,22 +114,22 @@ class TransformersEncoder(AudioEncoder):
         mel = self._inputs(wave, padding="max_length" if self.pad_to_window else "longest")
         x = F.gelu(network.conv2(F.gelu(network.conv1(mel)))).transpose(1, 2)
         x = x + network.embed_positions.weight[: x.size(1)]
-        for block in network.layers:
+        earlier = []
+        for number, block in enumerate(network.layers, 1):
             x = block(x, None)
-        return network.layer_norm(x)[0, : math.ceil(len(wave) // self.extractor.hop_length / 2)]
+            earlier += [x] * (number in self._earlier_layers)
+        steps = math.ceil(len(wave) // self.extractor.hop_length / 2)
+        return torch.cat([*earlier, network.layer_norm(x)], 2)[0, :steps]
 
     def _ast(self, wave: Tensor) -> Tensor:
         # Two class tokens come first, and the patches follow band by band. Ours go step by step.
-        patches = self.network(self._inputs(wave)).last_hidden_state[0, 2:].unflatten(0, (self.bands, -1))
+        patches = self._outputs(self._inputs(wave))[2:].unflatten(0, (self.bands, -1))
         frames = 1 + (len(wave) - 400) // 160
         steps = max(1, (frames - self.config.patch_size) // self.config.time_stride + 1)
         return patches[:, :steps].transpose(0, 1).flatten(0, 1)
 
-    def _drop_blocks_after(self, layer: int) -> None:
+    def _drop_blocks_after(self, stack: Any, layer: int) -> None:
         """The model's final normalisation goes too, unless `layer` is the last block."""
-        stack = getattr(self.network, "encoder", self.network)
-        if not 1 <= layer <= len(stack.layers):
-            raise AacError(f"encoder_conf: layer must be from 1 to {len(stack.layers)}, not {layer}")
         if layer < len(stack.layers):
             del stack.layers[layer:]
             if self.config.model_type == _AST:

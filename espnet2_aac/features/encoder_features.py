@@ -13,7 +13,8 @@ from espnet2_aac.features.audio import Audio, AudioDump
 from espnet2_aac.features.dump import Dump, discarding_if_damaged
 from espnet2_aac.fileio.ark import Matrix, append_matrix, read_matrix
 from espnet2_aac.fileio.atomic import atomic_open
-from espnet2_aac.fileio.datadir import format_table
+from espnet2_aac.fileio.audio import Wave, read_clip
+from espnet2_aac.fileio.datadir import Clip, format_table
 from espnet2_aac.fileio.formats import Record
 
 LOSSLESS_BITS = 32
@@ -31,10 +32,15 @@ class Features:
             return read_matrix(self.location, self.checksum)
 
 
-def encode_clips(encoder: Any, clips: Sequence[Audio], device: str) -> Iterator[Matrix]:
-    from espnet2_aac.encoders.base import encode_waves
+def encode_clips(encoder: Any, clips: Sequence[Audio], device: str, originals: Sequence[Clip] = ()) -> Iterator[Matrix]:
+    """A stream whose sample rate is not that of `clips` reads the `originals`."""
+    from espnet2_aac.encoders.streams import encode_sounds
 
-    for clip, features in zip(clips, encode_waves(encoder, (clip.read() for clip in clips), device), strict=True):
+    def waves_at(rate: int) -> Iterator[Wave]:
+        by_id = {clip.id: clip for clip in originals}
+        return (clip.read() if clip.sample_rate == rate else read_clip(by_id[clip.id], rate).wave for clip in clips)
+
+    for clip, features in zip(clips, encode_sounds(encoder, waves_at, device), strict=True):
         if not np.isfinite(matrix := features.float().cpu().numpy()).all():
             raise AacError(f"{clip.path}: the encoder's output for clip {clip.id} is NaN or infinite")
         yield matrix

@@ -24,7 +24,7 @@ from espnet2_aac.fileio.atomic import write_bytes, write_text
 from espnet2_aac.fileio.fingerprint import digest, file_digest, signature
 from espnet2_aac.fileio.formats import Record
 from espnet2_aac.fileio.output import Output, Piece
-from espnet2_aac.settings.model import Vocabulary
+from espnet2_aac.settings.model import Vocabulary, streams_of
 from espnet2_aac.settings.training import LEARNED_TOKENIZER, TokenizerConf
 from espnet2_aac.store.card import ENCODER_FILE, TOKENIZER_FILE, EmbedderCard, EncoderCard
 from espnet2_aac.store.locate import model_asset, model_digest
@@ -87,6 +87,8 @@ class EncoderPart(Part):
 
     @cached_property
     def key(self) -> str:
+        if len(streams := streams_of(self.component, self.conf)) > 1:
+            return digest([EncoderPart(self.root, own.encoder, own.encoder_conf).key for own in streams])
         return digest(self.component, signature(self.conf), ENCODERS.source_digest(self.component))
 
     @cached_property

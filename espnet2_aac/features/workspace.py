@@ -5,7 +5,7 @@ It remembers what it has read. Build another to see what has been written since.
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,14 @@ from espnet2_aac.features.audio import AudioDump, FormattedAudio
 from espnet2_aac.features.embeddings import Embeddings
 from espnet2_aac.features.encoder_features import LOSSLESS_BITS, FeatureDump
 from espnet2_aac.features.extracted import ExtractedFeatures, feature_size
+from espnet2_aac.features.joined import JoinedDumps
 from espnet2_aac.features.left_out import read_left_out
 from espnet2_aac.features.mixed_audio import MixedAudio
 from espnet2_aac.features.parts import EmbedderPart, EncoderPart, ExtractedPart, Part, TokenizerPart
 from espnet2_aac.fileio.datadir import Clip, read_captions, read_data_dir
 from espnet2_aac.fileio.fingerprint import digest
 from espnet2_aac.mixup.directory import is_mixup_dir, read_source_set, shared_name
-from espnet2_aac.settings.model import NO_AUDIO, Architecture
+from espnet2_aac.settings.model import NO_AUDIO, Architecture, streams_of
 from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.card import EncoderCard
 
@@ -65,6 +66,13 @@ class Workspace:
         return ExtractedPart(*named, self._feature_size) if self.config.extracted else EncoderPart(*named)
 
     @cached_property
+    def streams(self) -> list["Workspace"]:
+        """One for each encoder, as a config with that encoder alone sees it. So they share their dumps."""
+        if len(streams := self.config.streams) == 1:
+            return [self]
+        return [replace(self, config=replace(self.config, **vars(stream))) for stream in streams]
+
+    @cached_property
     def embedder(self) -> EmbedderPart | None:
         name = self.config.embedder
         return None if name is None else EmbedderPart(self._parts_dir, name, self.config.embedder_conf)
@@ -76,13 +84,14 @@ class Workspace:
 
     @property
     def parts(self) -> list[Part]:
-        return [part for part in (self.encoder, self.embedder, self.tokenizer) if part is not None]
+        streams = {own.encoder.folder: own.encoder for own in self.streams if own is not self}.values()
+        return [part for part in (*streams, self.encoder, self.embedder, self.tokenizer) if part is not None]
 
     @cached_property
     def architecture(self) -> Architecture:
         vocabulary = self.tokenizer.vocabulary
         return self.config.architecture(
-            feature_size=self.encoder.card.output_size,
+            [size for stream in self.streams for size in _layer_sizes(stream.encoder.card)],
             embedding_size=self.embedder.card.size if self.embedder else None,
             vocab_size=vocabulary.size,
             eos_id=vocabulary.eos_id,
@@ -109,8 +118,12 @@ class Workspace:
     def audio_dir(self, name: str, sample_rate: int) -> Path:
         return self.root / "dump" / "raw" / str(sample_rate) / name
 
-    def features(self, name: str, lossless: bool = False) -> FeatureDump:
-        """A set that is decoded is dumped losslessly, so that its captions are those of its audio files."""
+    def features(self, name: str, lossless: bool = False) -> FeatureDump | JoinedDumps:
+        dumps = [stream.dump(name, lossless) for stream in self.streams]
+        return JoinedDumps(dumps, [own.encoder.card.bands for own in self.streams]) if dumps[1:] else dumps[0]
+
+    def dump(self, name: str, lossless: bool = False) -> FeatureDump:
+        """Of one stream. A set that is decoded is dumped losslessly, so that its captions are those of its audio."""
         bits, root = LOSSLESS_BITS if lossless else self.config.feats_bits, self.features_dir(self.encoder.card)
         left_out = self.left_out.get(name, {})
         return self._once(lambda: FeatureDump(self.audio(name), root, bits, self._load_encoder, left_out), name, bits)
@@ -145,7 +158,14 @@ class Workspace:
 
 def encoder_id(card: EncoderCard) -> str:
     """Equal ids give equal features."""
-    return digest(card.digest, ENCODERS.source_digest(card.name))
+    return digest(card.digest, *(ENCODERS.source_digest(own.encoder) for own in streams_of(card.name, card.conf)))
+
+
+def _layer_sizes(card: EncoderCard) -> list[int]:
+    """An encoder whose setting `layer` is a list gives those layers side by side."""
+    layers = card.conf.get("layer")
+    count = len(layers) if isinstance(layers, list) and layers and card.output_size % len(layers) == 0 else 1
+    return [card.output_size // count] * count
 
 
 def _folder_name(component: str) -> str:

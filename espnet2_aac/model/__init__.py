@@ -2,6 +2,12 @@
 
 from espnet2_aac.registry import Registry
 
+FUSIONS = Registry(
+    "fusion",
+    "fusions",
+    "fusion_conf",
+    {"features": "espnet2_aac.model.fusion:AlongFeatures", "time": "espnet2_aac.model.fusion:AlongTime"},
+)
 POSTENCODERS = Registry(
     "postencoder", "postencoders", "postencoder_conf", {"conformer": "espnet2_aac.model.conformer:Conformer"}
 )

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from espnet2_aac.config import Conf
 from espnet2_aac.errors import AacError
-from espnet2_aac.model import DECODERS, POSTENCODERS
+from espnet2_aac.model import DECODERS, FUSIONS, POSTENCODERS
 from espnet2_aac.model.decoder import Decoder
 from espnet2_aac.model.layers import Encoded, init_weights, length_mask
 from espnet2_aac.settings.model import Architecture, Vocabulary
@@ -25,7 +25,12 @@ class CaptionModel(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.conf = conf = architecture.model_conf
-        self.downsample = nn.Conv1d(architecture.feature_size, conf.width, conf.kernel, conf.downsample_stride)
+        self.fusion: nn.Module | None = None
+        if fusion := architecture.fusion:
+            self.fusion, self._sizes = FUSIONS.build(fusion.name, fusion.conf, fusion.sizes, conf), list(fusion.sizes)
+        else:
+            self.downsample = nn.Conv1d(architecture.feature_size, conf.width, conf.kernel, conf.downsample_stride)
+        self._max_steps = conf.max_steps * getattr(self.fusion, "stretch", 1)
         self.postencoder = POSTENCODERS.build(architecture.postencoder, architecture.postencoder_conf, conf.width)
         self.embedding_head = None
         if architecture.embedding_size is not None:
@@ -36,7 +41,7 @@ class CaptionModel(nn.Module):
                 nn.Linear(conf.embedding_hidden_size, architecture.embedding_size, bias=False),
             )
             init_weights(self.embedding_head)
-        self.memory_positions = nn.Embedding(conf.max_steps + POSITION_OFFSET, conf.width)
+        self.memory_positions = nn.Embedding(self._max_steps + POSITION_OFFSET, conf.width)
         init_weights(self.memory_positions)
         self.decoder = build_decoder(
             architecture.decoder, architecture.decoder_conf, conf.width, architecture.vocabulary
@@ -56,8 +61,16 @@ class CaptionModel(nn.Module):
         """Tokens (B, P, D) to steps (B, T, width), with their lengths."""
         self.check_length(int(lengths.min()))
         self.check_length(longest := int(lengths.max()))
-        x = self.downsample(features[:, :longest].transpose(1, 2)).transpose(1, 2)
-        return self.postencoder(x, (lengths - self.conf.kernel) // self.conf.downsample_stride + 1)
+        if self.fusion is None:
+            x = self.downsample(features[:, :longest].transpose(1, 2)).transpose(1, 2)
+            return self.postencoder(x, self.conf.steps(lengths))
+        x, lengths = self.fusion(features[:, :longest].split(self._sizes, dim=2), lengths)
+        if x.ndim != 3 or x.size(1) > self._max_steps or x.size(2) != self.conf.width:
+            raise AacError(
+                f"the fusion gives {tuple(x.shape)}, and the model takes up to {self._max_steps} steps (max_steps "
+                f"times the fusion's stretch) of the width {self.conf.width}"
+            )
+        return self.postencoder(x, lengths)
 
     def encode(self, features: Tensor, lengths: Tensor) -> Encoded:
         x, lengths = self.postencode(features, lengths)

@@ -40,19 +40,19 @@ def measure_sets(experiment: Experiment) -> SetSizes:
 
 def needed_bytes(experiment: Experiment, sets: SetSizes, parameters: int) -> dict[Path, float]:
     """What each folder has yet to take. Shards that other settings made free no space, so they do not count."""
-    workspace, config = experiment.workspace, experiment.pretrain
-    card = workspace.encoder.card if experiment.trains and workspace.encoder.is_current() else None
-    rate, values = (card.sample_rate, card.tokens_per_second * card.output_size) if card else _BEATS
-    dumped = experiment.trains and config.feats_type == "dumped"
-    dump, needs = workspace.root / "dump", defaultdict[Path, float](float)
+    needs, config = defaultdict[Path, float](float), experiment.pretrain
     needs[experiment.folder] = max(0, 4 * parameters * _COPIES_OF_THE_WEIGHTS - _size(experiment.folder))
+    dumped, dump = experiment.trains and config.feats_type == "dumped", experiment.workspace.root / "dump"
 
     def add(seconds: float, sample_bytes: float, lossless: bool, name: Callable[[], str]) -> None:
-        needs[dump / "raw"] += seconds * rate * sample_bytes * _share_left(lambda: workspace.audio(name()))
-        value_bytes = dumped * (LOSSLESS_BITS if lossless else config.feats_bits) / 8
-        needs[dump / "feats"] += (
-            seconds * values * value_bytes * _share_left(lambda: workspace.features(name(), lossless))
-        )
+        audio, value_bytes = {}, dumped * (LOSSLESS_BITS if lossless else config.feats_bits) / 8
+        for own in experiment.workspace.streams:
+            card = own.encoder.card if experiment.trains and own.encoder.is_current() else None
+            rate, values = (card.sample_rate, card.tokens_per_second * card.output_size) if card else _BEATS
+            audio[rate] = seconds * rate * sample_bytes * _share_left(own.audio, name)
+            share = _share_left(partial(own.dump, lossless=lossless), name)
+            needs[dump / "feats"] += seconds * values * value_bytes * share
+        needs[dump / "raw"] += sum(audio.values())
 
     for name in () if config.extracted else sets.keys() & set(experiment.recorded_sets):
         add(sets[name][0] * sets[name][1], 4, name in (experiment.valid_set, *experiment.test_sets), partial(str, name))
@@ -62,9 +62,9 @@ def needed_bytes(experiment: Experiment, sets: SetSizes, parameters: int) -> dic
     return needs
 
 
-def _share_left(dump: Callable[[], Dump[Any]]) -> float:
+def _share_left(dump_of: Callable[[str], Dump[Any]], name: Callable[[], str]) -> float:
     try:
-        return len(dump().missing) / len(dump().items)
+        return len((dump := dump_of(name())).missing) / len(dump.items)
     except AacError:  # not even its inputs are there
         return 1.0
 

@@ -51,6 +51,8 @@ class ModelCheck(Stamped):
         workspace, sets = self.experiment.workspace, self.experiment.recorded_sets
         lengths = [clip.samples for name in sets for clip in workspace.recorded(name).clips.values()]
         architecture = {key: value for key, value in asdict(workspace.architecture).items() if value != "bart"}
+        if architecture["fusion"] is None:  # as before there were any
+            del architecture["fusion"]
         value = digest(architecture, encoder_id(workspace.encoder.card), [max(lengths), min(lengths)], self._captions())
         tolerant = [
             (share, dump.problems, [clip.samples for clip in dump.clips.values()])
@@ -67,7 +69,8 @@ class ModelCheck(Stamped):
         for name, captions in self._captions().items():
             check_captions(experiment, name, ((key, text) for key, texts in captions.items() for text in texts))
         config, encoder = experiment.phases[0].config, workspace.encoder.card
-        if encoder.untrained and config.freeze_encoder and "checkpoint" not in config.encoder_conf:
+        is_chosen = any("checkpoint" in stream.encoder_conf for stream in config.streams)
+        if encoder.untrained and config.freeze_encoder and not is_chosen:
             logger.warning(
                 "The encoder %r has parameters that are drawn at random, and it is frozen, so they are never trained. "
                 "Load its weights in its constructor, or set freeze_encoder: false with --feats_type raw",

@@ -10,6 +10,8 @@ from espnet2_aac.validation import build, require, settings
 RELEASED_MODEL = "slseanwu/beats-conformer-bart-audio-captioner"
 RELEASE_FILES = ("config.json", "pytorch_model.bin")
 NO_AUDIO = 0  # as the sample rate of a model that was trained on a user's own features
+STREAMS = "streams"  # the encoder that is several
+_STREAMS_NAMES = (STREAMS, "espnet2_aac.encoders.streams:streams")
 
 
 @settings
@@ -28,6 +30,40 @@ class ModelConf:
     def max_tokens(self) -> int:
         """The most encoder tokens that still give `max_steps` steps."""
         return self.max_steps * self.downsample_stride + self.kernel - 1
+
+    def steps(self, tokens: Any) -> Any:
+        """That the downsampler makes of a count of tokens, or of a tensor of counts."""
+        return (tokens - self.kernel) // self.downsample_stride + 1
+
+
+@settings
+class Stream:
+    encoder: str
+    encoder_conf: dict[str, Any] = field(default_factory=dict)
+
+
+@settings
+class _StreamsConf:
+    streams: tuple[Stream, ...]
+
+    def __post_init__(self) -> None:
+        require(len(self.streams) > 1, "streams must list at least two encoders")
+        for name in (stream.encoder for stream in self.streams):
+            require(name.lower() not in (*_STREAMS_NAMES, "extracted"), f"a stream's encoder cannot be {name!r}")
+
+
+def streams_of(encoder: str, conf: dict[str, Any]) -> tuple[Stream, ...]:
+    """The encoders that do the work: those that `streams` lists, or else this one."""
+    if encoder.lower() not in _STREAMS_NAMES:
+        return (Stream(encoder, conf),)
+    return build(_StreamsConf, conf, f"encoder_conf of {STREAMS!r}").streams
+
+
+@settings
+class Fusion:
+    name: str
+    conf: dict[str, Any]
+    sizes: tuple[PositiveInt, ...]  # of the encoders' layers, which lie side by side in a token
 
 
 @settings
@@ -65,8 +101,10 @@ class Architecture:
     postencoder_conf: dict[str, Any] = field(default_factory=dict)
     decoder: str = "bart"
     decoder_conf: dict[str, Any] = field(default_factory=dict)
+    fusion: Fusion | None = None  # None: the paper's downsampler
 
     def __post_init__(self) -> None:
+        require(not self.fusion or sum(self.fusion.sizes) == self.feature_size, "the fusion's sizes do not add up")
         require(max(self.eos_id, self.pad_id) < self.vocab_size, "eos_id and pad_id must be below vocab_size")
         if self.decoder.lower() == "bart":
             width, heads = self.model_conf.width, full_decoder_conf("bart", self.decoder_conf, "the model")["heads"]

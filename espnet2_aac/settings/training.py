@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -11,7 +12,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from espnet2_aac.config import Conf, merge, read_config
 from espnet2_aac.errors import AacError, closest
 from espnet2_aac.settings.init_param import InitParam
-from espnet2_aac.settings.model import Architecture, BartConf, ModelConf, full_decoder_conf
+from espnet2_aac.settings.model import Architecture, BartConf, ModelConf, Stream, full_decoder_conf, streams_of
 from espnet2_aac.settings.trainer import TRAINER_KEYS, TrainerOptions
 from espnet2_aac.validation import build, require, settings
 
@@ -65,6 +66,8 @@ class TrainConfig:
     freeze_encoder: bool = True
     feats_type: Literal["dumped", "raw", "extracted"] = "dumped"
     feats_bits: Literal[8, 16, 32] = 16  # of the dumped training features
+    fusion: str | None = None  # of several encoders or layers, in place of the downsampler
+    fusion_conf: dict[str, Any] = field(default_factory=dict)
     postencoder: str = "conformer"
     postencoder_conf: dict[str, Any] = field(default_factory=dict)
     model_conf: ModelConf = field(default_factory=ModelConf)
@@ -89,7 +92,8 @@ class TrainConfig:
     def __post_init__(self) -> None:
         require(self.freeze_encoder or self.feats_type == "raw", "freeze_encoder: false needs --feats_type raw")
         require(self.extracted or self.encoder.lower() != EXTRACTED, "encoder: extracted needs feats_type: extracted")
-        _ = self.init_params  # for its check
+        require(self.fusion or not self.fusion_conf, "fusion_conf needs a fusion")
+        _ = self.init_params, self.streams  # for their checks
         require(self.losses.get("info_nce", 1) > 0, "losses: info_nce must be above 0; 'embedder: none' drops it")
         require(self.embedder or "info_nce" not in self.losses, "losses: info_nce needs an embedder")
         for name in self.losses_conf:
@@ -104,6 +108,10 @@ class TrainConfig:
     def extracted(self) -> bool:
         """Whether the features are those of the data directories' `feats.scp`."""
         return self.feats_type == EXTRACTED
+
+    @property
+    def streams(self) -> tuple[Stream, ...]:
+        return streams_of(self.encoder, self.encoder_conf)
 
     @property
     def init_params(self) -> list[InitParam]:
@@ -129,7 +137,8 @@ class TrainConfig:
 
     @property
     def component_names(self) -> list[str]:
-        return [name for name in (self.encoder, self.postencoder, self.decoder, self.embedder) if name]
+        encoders = (stream.encoder for stream in self.streams)
+        return [name for name in (*encoders, self.fusion, self.postencoder, self.decoder, self.embedder) if name]
 
     @property
     def max_caption_tokens(self) -> float:
@@ -164,10 +173,12 @@ class TrainConfig:
             raise AacError(f"{where}: tokenizer_conf is for 'tokenizer: {LEARNED_TOKENIZER}'")
         return replace(config, decoder_conf=full_decoder_conf(config.decoder, config.decoder_conf, where))
 
-    def architecture(self, **sizes: int | None) -> Architecture:
-        """`sizes` are those that the pretrained parts decide."""
+    def architecture(self, streams: Sequence[int] = (Architecture.feature_size,), **sizes: int | None) -> Architecture:
+        """`sizes` are those that the pretrained parts decide, and `streams` those of a token's parts."""
+        fusion = {"name": self.fusion, "conf": self.fusion_conf, "sizes": streams} if self.fusion else None
+        given = {"feature_size": sum(streams), "fusion": fusion, **sizes}
         names = ("model_conf", "postencoder", "postencoder_conf", "decoder", "decoder_conf")
-        return build(Architecture, {name: getattr(self, name) for name in names} | sizes, "model_conf and decoder_conf")
+        return build(Architecture, {name: getattr(self, name) for name in names} | given, "model_conf and decoder_conf")
 
     def to_conf(self) -> Conf:
         conf = asdict(self)

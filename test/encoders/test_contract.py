@@ -34,8 +34,9 @@ def folders(tmp_path_factory):
     return root
 
 
+BEATS = {"checkpoint": None, "layer": 2, "sizes": BEATS_SIZES}
 CASES = [
-    ("beats", {"checkpoint": None, "layer": 2, "sizes": BEATS_SIZES}),
+    ("beats", BEATS),
     ("cnn14", {"checkpoint": None, "channels": 2}),
     *(
         ("transformers", {"model": name, "layer": layer})
@@ -44,6 +45,10 @@ CASES = [
     ),
     ("transformers", {"model": "whisper", "pad_to_window": False}),
     ("test.support.toy:FrameEncoder", {}),
+    (
+        "streams",
+        {"streams": [{"encoder": "beats", "encoder_conf": BEATS}, {"encoder": "test.support.toy:FrameEncoder"}]},
+    ),
 ]
 
 
@@ -54,6 +59,22 @@ def test_the_cases_cover_every_built_in():
 @pytest.mark.parametrize(("name", "conf"), CASES)
 def test_every_encoder_keeps_the_contract(name, conf, folders):
     assert check_encoder(name, conf | ({"model": str(folders / conf["model"])} if "model" in conf else {})) is None
+
+
+@pytest.mark.parametrize("name", ["beats", "ast", "wav2vec2", "whisper"])
+def test_several_layers_are_each_layers_own_output_side_by_side(name, folders):
+    def tokens(layer):
+        if name != "beats":
+            return extract_features(build_encoder("transformers", {"model": str(folders / name), "layer": layer}), wave)
+        encoder = build_encoder(name, BEATS | {"layer": layer})
+        encoder.load_state_dict(build_encoder(name, BEATS).state_dict(), strict=False)
+        return extract_features(encoder, wave)
+
+    wave = [torch.from_numpy(noise(1.0))]
+    torch.testing.assert_close(tokens([1, 2])[0], torch.cat([tokens(1)[0], tokens(2)[0]], dim=1))
+    for layer, message in ([2, 1], "rising order"), ([1, 3], "from 1 to 2"), ([], "from 1 to 2"):
+        with pytest.raises(AacError, match=message):
+            tokens(layer)
 
 
 @pytest.mark.parametrize(
