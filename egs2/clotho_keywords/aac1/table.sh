@@ -40,6 +40,7 @@ without_infonce() {  # SEED
 }
 
 ensemble() {
+    run --tag ensemble --ensemble_tags "seed1 seed2 seed3" --stage 10 "${beam[@]}"
     run --tag ensemble --ensemble_tags "seed1 seed2 seed3" --stage 10
 }
 
@@ -65,7 +66,8 @@ table() {
         --name 'seed*/beam' 'Beam search' --name 'seed*/decoder' 'Decoder score alone' \
         --name 'seed*/encoder' 'Encoder score alone' --name 'seed*/decode' 'Hybrid' \
         --name 'plain*/beam' 'No InfoNCE, beam search' --name 'seed*/averaged' 'Averaged epochs, beam search' \
-        --name 'ensemble/decode' 'Ensemble, hybrid' --name 'shuffled/beam' 'Shuffled keywords, beam search'
+        --name 'ensemble/beam' 'Ensemble, beam search' --name 'ensemble/decode' 'Ensemble, hybrid' \
+        --name 'shuffled/beam' 'Shuffled keywords, beam search'
 }
 
 stoppable table
