@@ -67,7 +67,7 @@ table() {
         --name 'seed*/encoder' 'Encoder score alone' --name 'seed*/decode' 'Hybrid' \
         --name 'plain*/beam' 'No InfoNCE, beam search' --name 'seed*/averaged' 'Averaged epochs, beam search' \
         --name 'ensemble/beam' 'Ensemble, beam search' --name 'ensemble/decode' 'Ensemble, hybrid' \
-        --name 'shuffled/beam' 'Shuffled keywords, beam search'
+        --name "$work/shuffled" 'Shuffled keywords, beam search'
 }
 
 stoppable table
