@@ -5,7 +5,7 @@ called, threads can share a pipeline.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -64,11 +64,11 @@ class Pipeline:
 
     def __call__(self, sounds: Sequence[Sound]) -> list[list[Hypothesis]]:
         """Each sound's candidates, best first."""
-        waves = {rate: [s.at(rate) for s in sounds] for rate in {card.encoder.sample_rate for card in self.cards}}
+        waves_at = cache(lambda rate: [sound.at(rate) for sound in sounds])
         encoders = {member.card.encoder.digest: member for member in self.members}  # equal ones run once
-        tokens = {key: self.encode(member, waves[member.card.encoder.sample_rate]) for key, member in encoders.items()}
+        tokens = {key: self.encode(member, waves_at) for key, member in encoders.items()}
         features = [tokens[member.card.encoder.digest] for member in self.members]
-        lists = self.search(features, [wave_digest(wave) for wave in waves[self.sample_rate]])
+        lists = self.search(features, [wave_digest(wave) for wave in waves_at(self.sample_rate)])
         clips = [Candidates(n.hypotheses, n.audio_embedding, s.at) for n, s in zip(lists, sounds, strict=True)]
         scores = {name: self.score(name, clips) for name in self.config.scorers}
         return self.rank(with_scores([clip.hypotheses for clip in clips], scores), self.config.rerank_conf)
@@ -77,7 +77,7 @@ class Pipeline:
         """Normalised captions as candidates, in their order."""
         from espnet2_aac.decode.given import force
 
-        features = [self.encode(m, [sound.at(m.card.encoder.sample_rate)])[0].to(self.device) for m in self.members]
+        features = self._features(sound)
         targets = [self.members[0].tokenizer.encode(text) for text in texts]
         log_probs, embedding = force([member.model for member in self.members], features, targets)
         clip = Candidates([Hypothesis(t, p, p) for t, p in zip(texts, log_probs, strict=True)], embedding, sound.at)
@@ -88,17 +88,17 @@ class Pipeline:
         """Each member's embedding (E,)."""
         from espnet2_aac.decode.search import audio_embedding
 
-        features = [self.encode(m, [sound.at(m.card.encoder.sample_rate)])[0].to(self.device) for m in self.members]
+        features = self._features(sound)
         return [audio_embedding(member.model, own) for member, own in zip(self.members, features, strict=True)]
 
     def embed_text(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each member's embeddings (N, E)."""
         return self._scorer("encoder").embed(texts)
 
-    def encode(self, member: "TrainedModel", waves: Sequence[Wave]) -> list["Tensor"]:
-        from espnet2_aac.encoders.base import encode_waves
+    def encode(self, member: "TrainedModel", waves_at: Callable[[int], Sequence[Wave]]) -> list["Tensor"]:
+        from espnet2_aac.encoders.streams import encode_sounds
 
-        return list(encode_waves(member.encoder, waves, self.device))
+        return list(encode_sounds(member.encoder, waves_at, self.device))
 
     def search(self, features: Sequence[Sequence["Tensor"]], audio_digests: Sequence[str]) -> list[NBest]:
         """`features` holds, for each member, the tokens (P, D) of each clip."""
@@ -126,6 +126,9 @@ class Pipeline:
         if self.config.method == "beam":
             return [list(hypotheses) for hypotheses in lists]
         return rerank(lists, weights, self.is_fluent)
+
+    def _features(self, sound: Sound) -> list["Tensor"]:
+        return [self.encode(member, lambda rate: [sound.at(rate)])[0].to(self.device) for member in self.members]
 
     def _scorer(self, name: str) -> Any:
         if name not in self._scorers:

@@ -16,7 +16,7 @@ from espnet2_aac.settings.mixups import LlmSettings
 from espnet2_aac.settings.training import TrainConfig, read_train_conf
 from espnet2_aac.validation import build
 
-_DESCRIBE_THE_MODEL = ("encoder", "postencoder", "model_conf", "decoder", "tokenizer", "embedder", "feats_")
+_DESCRIBE_THE_MODEL = ("encoder", "fusion", "postencoder", "model_conf", "decoder", "tokenizer", "embedder", "feats_")
 _AS_GIVEN = (
     "workdir", "train_set", "valid_set", "mixup_source", "mixup_file", "pretrained_model", "inference_aac_model",
     "other_encoder_args", "submission_set", "submission_label", "submission_template", "submission_report",

@@ -116,4 +116,6 @@ class Decoding(Dump[Audio]):
             if is_its_own and not (dump := workspace.features(self._set, lossless=True)).missing:
                 return (dump.features[clip.id].read() for clip in items)
         clips = self._workspace.recorded(self._set, card.sample_rate).clips
-        return encode_clips(member.encoder, [clips[clip.id] for clip in items], device)
+        return encode_clips(
+            member.encoder, [clips[clip.id] for clip in items], device, self._workspace.clips(self._set)
+        )

@@ -32,7 +32,7 @@ _FINETUNING: Conf = {"max_epoch": 40, "accum_grad": 4, "optim_conf": {"lr": 2e-5
 _BEATS_FILE = "BEATs_iter3_plus_AS2M_finetuned_on_AS2M_cpt1.pt"
 _MIXUPS = 50_000
 
-_MODEL_KEYS = ("encoder", "postencoder", "model_conf", "decoder", "tokenizer", "embedder")
+_MODEL_KEYS = ("encoder", "fusion", "postencoder", "model_conf", "decoder", "tokenizer", "embedder")
 _NOT_LISTED = {*RESUMABLE_KEYS, "seed", "keep_nbest_models", "feats_type", "feats_bits"} - {"max_epoch"}
 
 

@@ -63,7 +63,8 @@ def _settings(card: ModelCard, decoding: InferenceConfig) -> list[str]:
     encoder_conf = card.history[-1].settings["encoder_conf"] if card.history else {}
     model = (
         f"Model: the encoder {_named(card.encoder.name, encoder_conf)}; width {architecture.model_conf.width}; "
-        f"{_named(architecture.postencoder, architecture.postencoder_conf)}; "
+        + (f"fusion by {_named(fusion.name, fusion.conf)}; " if (fusion := architecture.fusion) else "")
+        + f"{_named(architecture.postencoder, architecture.postencoder_conf)}; "
         f"{_named(architecture.decoder, architecture.decoder_conf)}; {architecture.vocab_size:,} tokens; "
         + (f"the embedder {_named(embedder.name, embedder.conf)}." if embedder else "no embedder.")
     )

@@ -12,7 +12,7 @@ from espnet2_aac.features.workspace import encoder_id
 from espnet2_aac.fileio.atomic import write_text
 from espnet2_aac.fileio.fingerprint import digest, file_digest
 from espnet2_aac.fileio.output import Output, Piece
-from espnet2_aac.model import DECODERS, LOSSES, POSTENCODERS
+from espnet2_aac.model import DECODERS, FUSIONS, LOSSES, POSTENCODERS
 from espnet2_aac.recipe.experiment import Experiment, Phase
 from espnet2_aac.recipe.mixups import mixup_sets
 from espnet2_aac.recipe.model_check import require_current_left_out
@@ -143,6 +143,7 @@ class Training(Output):
         inputs = {
             "encoder": encoder_id(workspace.encoder.card),
             "embedder": workspace.embedder.key if workspace.embedder else None,
+            "fusion": FUSIONS.source_digest(config.fusion) if config.fusion else None,
             "postencoder": POSTENCODERS.source_digest(config.postencoder),
             "decoder": DECODERS.source_digest(config.decoder),
             **{f"loss term {term.name}": LOSSES.source_digest(term.name) for term in config.loss_terms},

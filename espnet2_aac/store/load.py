@@ -12,9 +12,9 @@ from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.weights import State, load_checkpoint, load_strictly, state_from_bytes, with_prefix
-from espnet2_aac.model import DECODERS, POSTENCODERS
+from espnet2_aac.model import DECODERS, FUSIONS, POSTENCODERS
 from espnet2_aac.model.caption_model import CaptionModel
-from espnet2_aac.settings.model import RELEASE_FILES
+from espnet2_aac.settings.model import RELEASE_FILES, streams_of
 from espnet2_aac.store.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard, parse_card
 from espnet2_aac.store.encoder import encoder_digest, encoder_state, restore_encoder
 from espnet2_aac.store.files import Read, readers
@@ -80,7 +80,8 @@ def _load(path: Path, read: Read, allow_import: Allowed) -> TrainedModel:
 def _trusted(card: ModelCard, where: Path, allow_import: Allowed) -> ModelCard:
     architecture, weights = card.architecture, card.inference.get("rerank_conf")
     named = [
-        (ENCODERS, card.encoder.name),
+        *((ENCODERS, stream.encoder) for stream in streams_of(card.encoder.name, card.encoder.conf)),
+        *([(FUSIONS, architecture.fusion.name)] if architecture.fusion else []),
         (POSTENCODERS, architecture.postencoder),
         (DECODERS, architecture.decoder),
         *([(EMBEDDERS, card.embedder.name)] if card.embedder else []),

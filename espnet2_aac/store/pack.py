@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from espnet2_aac.config import Conf
 from espnet2_aac.errors import AacError
@@ -13,6 +14,7 @@ from espnet2_aac.fileio.atomic import atomic_open, write_bytes
 from espnet2_aac.fileio.fingerprint import names_local_path
 from espnet2_aac.fileio.formats import versioned
 from espnet2_aac.fileio.weights import state_to_bytes
+from espnet2_aac.settings.model import streams_of
 from espnet2_aac.store.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard
 from espnet2_aac.store.files import ENSEMBLE_FILE, EnsembleIndex
 from espnet2_aac.store.trained import TrainedModel
@@ -46,8 +48,10 @@ def _as_ensemble(members: Sequence[_Files]) -> _Files:
 
 def _portable(card: ModelCard, inference: Conf) -> ModelCard:
     card = replace(card, inference=inference)
-    confs = {
-        "encoder": card.encoder.conf,
+    streams, fusion = streams_of(card.encoder.name, card.encoder.conf), card.architecture.fusion
+    confs: dict[str, dict[Any, Any]] = {
+        "encoder": dict(enumerate(value for stream in streams for value in stream.encoder_conf.values())),
+        "fusion": fusion.conf if fusion else {},
         "postencoder": card.architecture.postencoder_conf,
         "decoder": card.architecture.decoder_conf,
         **{f"scorer {name!r}": conf for name, conf in inference.get("scorers_conf", {}).items()},

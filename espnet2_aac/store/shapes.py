@@ -1,10 +1,13 @@
 """A card's sizes against its weights' shapes, before anything of those sizes is built."""
 
 import re
+from typing import Any
 
 from espnet2_aac.config import flatten
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.weights import State
+from espnet2_aac.model import FUSIONS
+from espnet2_aac.settings.model import streams_of
 from espnet2_aac.store.card import ModelCard
 
 _LAYERS = re.compile(r"(^|[._])layers?$")
@@ -30,6 +33,11 @@ def require_model_shapes(card: ModelCard, state: State, where: object) -> None:
         "downsample.weight": (conf.width, architecture.feature_size, conf.kernel),
         "memory_positions.weight": (conf.max_steps + 2, conf.width),
     }
+    if fusion := architecture.fusion:  # it has its own downsampler, and may stretch the memory
+        expected = {}
+        own = fusion.conf if fusion.name.lower() in FUSIONS.built_in else {}
+        sizes = {"feature_size": architecture.feature_size, "width": conf.width, "kernel": conf.kernel}
+        _require_possible(sizes | {"max_steps": conf.max_steps, "layers": len(fusion.sizes), **own}, state, where)
     if architecture.embedding_size is not None:
         expected["embedding_head.3.weight"] = architecture.embedding_size, conf.embedding_hidden_size
     if architecture.decoder.lower() == "bart":
@@ -45,12 +53,16 @@ def require_model_shapes(card: ModelCard, state: State, where: object) -> None:
 
 
 def require_encoder_shapes(card: ModelCard, state: State, where: object) -> None:
-    conf = dict(card.encoder.conf)
-    if card.encoder.name.lower() in ("beats", "cnn14"):
+    for stream in streams_of(card.encoder.name, card.encoder.conf):
+        _require_stream_shapes(stream.encoder.lower(), dict(stream.encoder_conf), state, where)
+
+
+def _require_stream_shapes(name: str, conf: dict[str, Any], state: State, where: object) -> None:
+    if name in ("beats", "cnn14"):
         # BEATs counts blocks that are not built.
         sizes = {key: size for key, size in dict(conf.pop("sizes", None) or {}).items() if key != "layers"}
         _require_possible({"encoder_conf": conf | sizes}, state, where)
-    elif card.encoder.name.lower() == "transformers":
+    elif name == "transformers":
         # Its config also describes a decoder and blocks that were dropped, so only the absurd is refused.
         for key, value in flatten(conf).items():
             if isinstance(value, int) and value > (

@@ -13,7 +13,7 @@ from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.mixup.directory import is_mixup_dir, read_source_set
-from espnet2_aac.model import POSTENCODERS
+from espnet2_aac.model import FUSIONS, POSTENCODERS
 from espnet2_aac.registry import Registry
 from espnet2_aac.settings.trainer import TRAINER_KEYS
 from espnet2_aac.settings.training import TrainConfig, read_train_conf
@@ -44,6 +44,7 @@ class OpenChoices(ClassChoices):
 
 CHOICES = [
     OpenChoices(ENCODERS, TrainConfig.encoder),
+    OpenChoices(FUSIONS, TrainConfig.fusion),
     OpenChoices(POSTENCODERS, TrainConfig.postencoder),
     OpenChoices(EMBEDDERS, TrainConfig.embedder),
 ]
@@ -63,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     types: dict[type, Any] = {bool: str2bool, int: int, str: str, type(None): int_or_none}
     kinds: dict[type, Any] = {dict: {"action": NestedDictAction}, list: {"nargs": "*"}}
     for key in TrainConfig.own_keys():
-        if not key.startswith(("encoder", "postencoder", "embedder", "init_param")):
+        if not key.startswith(("encoder", "fusion", "postencoder", "embedder", "init_param")):
             kind = kinds.get(type(defaults[key])) or {"type": types[type(defaults[key])]}
             group.add_argument(f"--{key}", **kind, help="See the docs")
     parser.set_defaults(**defaults, num_att_plot=0, required=["output_dir", "train_set", "valid_set"])

@@ -9,9 +9,12 @@ import numpy as np
 from espnet2_aac.errors import AacError
 from espnet2_aac.features.audio import Audio
 from espnet2_aac.features.encoder_features import Features
+from espnet2_aac.features.joined import JoinedFeatures
 from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.mixup.audio import mix_waves
 from espnet2_aac.mixup.directory import is_mixup_dir
+
+type Source = Features | JoinedFeatures | Audio
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Example:
     id: str
     captions: tuple[str, ...]
     digest: str  # of its audio
-    source: Features | Audio
+    source: Source
     mixed_with: Audio | None = None
 
     def read(self, rng: np.random.Generator | None) -> dict[str, Any]:
@@ -42,7 +45,7 @@ def _examples_of(workspace: Workspace, name: str) -> list[Example]:
     if not captions:
         raise AacError(f"{data}: no captions to train or validate on. Has stage 2 (6 for mix-ups) run?")
 
-    def example(key: str, digest: str, source: Features | Audio, mixed_with: Audio | None = None) -> Example:
+    def example(key: str, digest: str, source: Source, mixed_with: Audio | None = None) -> Example:
         if key not in captions:
             raise AacError(f"{data / 'captions'}: has no caption of {key!r}; delete it and run stage 6 again")
         return Example(key, captions[key], digest, source, mixed_with)

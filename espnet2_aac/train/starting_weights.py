@@ -89,6 +89,8 @@ def _misfits(theirs: Conf, ours: Conf) -> str:
 def _shape(architecture: Architecture) -> Conf:
     """Every setting that the weights depend on, with defaults filled in."""
     conf = asdict(architecture)
+    fusion = conf.pop("fusion") or {"name": None}
+    conf["fusion"], conf["fusion_conf"], conf["stream_sizes"] = map(fusion.get, ("name", "conf", "sizes"))
     for registry in POSTENCODERS, DECODERS:
         conf[registry.conf_key] = registry.defaults(conf[registry.kind]) | conf[registry.conf_key]
     conf["model_conf"]["downsample_kernel"] = architecture.model_conf.kernel
