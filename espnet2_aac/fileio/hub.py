@@ -37,16 +37,21 @@ def format_size(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
-def fetch(source: str, layout: Layout, repo_type: str = "model") -> Path:
+def fetch(source: str, layout: Layout, repo_type: str = "model", revision: str | None = None) -> Path:
     """`source` if it exists, else the cache's folder for that hub id. Once fetched, it needs no network."""
     if local := _local(source):
         return local
     with _explaining(source, repo_type):
-        if cached := _from_cache(source, layout, repo_type):
+        if cached := _from_cache(source, layout, repo_type, revision):
             if cached.unsure:
                 _settle(source, layout, repo_type, cached.folder, tuple(cached.unsure))
             return cached.folder
-        return _OnHub(source, repo_type).download(layout)
+        return _OnHub(source, repo_type, revision).download(layout)
+
+
+def revision_of(source: str, layout: Layout, revision: str | None) -> str | None:
+    """The commit that `fetch` gives. A local folder has none."""
+    return None if _local(source) else fetch(source, layout, revision=revision).name
 
 
 def is_here(source: str, layout: Layout, repo_type: str = "model") -> bool:
@@ -54,15 +59,15 @@ def is_here(source: str, layout: Layout, repo_type: str = "model") -> bool:
     return Path(source).expanduser().exists() or (_is_hub_id(source) and bool(_from_cache(source, layout, repo_type)))
 
 
-def hub_asset(source: str, layout: Layout, repo_type: str = "model") -> Asset:
+def hub_asset(source: str, layout: Layout, repo_type: str = "model", revision: str | None = None) -> Asset:
     def missing_bytes() -> int:
         with _explaining(source, repo_type):
-            if _local(source) or _from_cache(source, layout, repo_type):
+            if _local(source) or _from_cache(source, layout, repo_type, revision):
                 return 0
-            layout(files := _OnHub(source, repo_type))
+            layout(files := _OnHub(source, repo_type, revision))
             return max(1, files.missing_bytes)
 
-    return Asset(source, cache_dir(), missing_bytes, partial(fetch, source, layout, repo_type))
+    return Asset(source, cache_dir(), missing_bytes, partial(fetch, source, layout, repo_type, revision))
 
 
 class _Lacking(Exception):
@@ -108,8 +113,8 @@ class _Repository(Selection):
 
 
 class _InCache(_Repository):
-    def __init__(self, source: str, repo_type: str) -> None:
-        super().__init__(source, repo_type)
+    def __init__(self, source: str, repo_type: str, commit: str | None) -> None:
+        super().__init__(source, repo_type, commit)
         self.unsure: list[str] = []  # optional files that the hub was never asked for
 
     def optional(self, *choices: str, folder: str = "") -> None:
@@ -192,9 +197,9 @@ class _OnHub(_Repository):
         return path
 
 
-def _from_cache(source: str, layout: Layout, repo_type: str) -> _InCache | None:
+def _from_cache(source: str, layout: Layout, repo_type: str, revision: str | None = None) -> _InCache | None:
     try:
-        layout(files := _InCache(source, repo_type))
+        layout(files := _InCache(source, repo_type, revision))
     except _Lacking:
         return None
     return files
