@@ -54,9 +54,10 @@ class CaptionTokenizer:
     @classmethod
     def from_pretrained(cls, source: str) -> Self:
         loaded = load_tokenizer(fetch(source, hub_layouts.tokenizer), source)
-        if loaded.eos_token_id is None or loaded.pad_token_id in (None, loaded.eos_token_id):
-            raise AacError(f"{source}: the tokenizer needs an end token and another one for padding")
-        return cls(loaded.backend_tokenizer.to_str(), loaded.eos_token_id, loaded.pad_token_id)
+        if (eos_id := loaded.eos_token_id) is None:
+            raise AacError(f"{source}: the tokenizer needs an end token")
+        pad_id = eos_id if loaded.pad_token_id is None else loaded.pad_token_id  # lengths tell the two apart
+        return cls(loaded.backend_tokenizer.to_str(), eos_id, pad_id)
 
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
