@@ -22,6 +22,7 @@ setup(
         "jinja2>=3.1",
         "matplotlib",
         "numpy>=2",
+        "peft>=0.22,<1",
         "py7zr>=1.1",
         "pydantic>=2.14,<3",
         "pyyaml>=6",

@@ -24,6 +24,7 @@ from espnet2_aac.fileio.atomic import write_bytes, write_text
 from espnet2_aac.fileio.fingerprint import digest, file_digest, signature
 from espnet2_aac.fileio.formats import Record
 from espnet2_aac.fileio.output import Output, Piece
+from espnet2_aac.model import DECODERS
 from espnet2_aac.settings.model import Vocabulary, streams_of
 from espnet2_aac.settings.training import LEARNED_TOKENIZER, TokenizerConf
 from espnet2_aac.store.card import ENCODER_FILE, TOKENIZER_FILE, EmbedderCard, EncoderCard
@@ -192,6 +193,22 @@ class EmbedderPart(Part):
                 f"old model's folder, or delete {self.folder} and dump/embeddings/*-{self.key}"
             )
         return embed
+
+
+class DecoderPart(Part):
+    """Settles, once for a work folder, the settings that a model stores of its decoder, such as a base's revision."""
+
+    name = "decoder"
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.component, signature(self.conf), DECODERS.source_digest(self.component))
+
+    def assets(self) -> list[Asset]:
+        return DECODERS.assets(self.component, self.conf, 2)
+
+    def describe(self) -> Record:
+        return {"conf": getattr(DECODERS.get_class(self.component), "portable_conf", dict)(self.conf)}
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from espnet2_aac.features.extracted import ExtractedFeatures, feature_size
 from espnet2_aac.features.joined import JoinedDumps
 from espnet2_aac.features.left_out import read_left_out
 from espnet2_aac.features.mixed_audio import MixedAudio
-from espnet2_aac.features.parts import EmbedderPart, EncoderPart, ExtractedPart, Part, TokenizerPart
+from espnet2_aac.features.parts import DecoderPart, EmbedderPart, EncoderPart, ExtractedPart, Part, TokenizerPart
 from espnet2_aac.fileio.datadir import Clip, read_captions, read_data_dir
 from espnet2_aac.fileio.fingerprint import digest
 from espnet2_aac.mixup.directory import is_mixup_dir, read_source_set, shared_name
@@ -78,6 +78,12 @@ class Workspace:
         return None if name is None else EmbedderPart(self._parts_dir, name, self.config.embedder_conf)
 
     @cached_property
+    def decoder(self) -> DecoderPart | None:
+        """The paper's has nothing to settle."""
+        name, conf = self.config.decoder, self.config.decoder_conf
+        return None if name.lower() == "bart" and "pretrained" not in conf else DecoderPart(self._parts_dir, name, conf)
+
+    @cached_property
     def tokenizer(self) -> TokenizerPart:
         name, conf = self.config.tokenizer, self.config.tokenizer_conf
         return TokenizerPart(self._parts_dir, name, conf, lambda: self.all_captions(self.training_sets), self.start)
@@ -85,18 +91,26 @@ class Workspace:
     @property
     def parts(self) -> list[Part]:
         streams = {own.encoder.folder: own.encoder for own in self.streams if own is not self}.values()
-        return [part for part in (*streams, self.encoder, self.embedder, self.tokenizer) if part is not None]
+        parts = *streams, self.encoder, self.embedder, self.decoder, self.tokenizer
+        return [part for part in parts if part is not None]
 
     @cached_property
     def architecture(self) -> Architecture:
+        """As a model stores it."""
         vocabulary = self.tokenizer.vocabulary
-        return self.config.architecture(
+        config = replace(self.config, decoder_conf=self.decoder.record["conf"]) if self.decoder else self.config
+        return config.architecture(
             [size for stream in self.streams for size in _layer_sizes(stream.encoder.card)],
             embedding_size=self.embedder.card.size if self.embedder else None,
             vocab_size=vocabulary.size,
             eos_id=vocabulary.eos_id,
             pad_id=vocabulary.pad_id,
         )
+
+    @property
+    def untrained_architecture(self) -> Architecture:
+        """With the settings that only say which weights the decoder starts from."""
+        return replace(self.architecture, decoder_conf=self.config.decoder_conf | self.architecture.decoder_conf)
 
     def recorded(self, name: str, sample_rate: int | None = None) -> FormattedAudio:
         """By default at the rate of the config's encoder. At `NO_AUDIO`, the features of the set's `feats.scp`."""

@@ -11,7 +11,12 @@ FUSIONS = Registry(
 POSTENCODERS = Registry(
     "postencoder", "postencoders", "postencoder_conf", {"conformer": "espnet2_aac.model.conformer:Conformer"}
 )
-DECODERS = Registry("decoder", "decoders", "decoder_conf", {"bart": "espnet2_aac.model.bart:Bart"})
+DECODERS = Registry(
+    "decoder",
+    "decoders",
+    "decoder_conf",
+    {"bart": "espnet2_aac.model.bart:Bart", "language_model": "espnet2_aac.model.language_model:LanguageModel"},
+)
 LOSSES = Registry(
     "loss term",
     "losses",

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from transformers import BartConfig
 from transformers.models.bart.modeling_bart import BartAttention, BartDecoder
 
+from espnet2_aac.config import Conf
+from espnet2_aac.fileio import hub_layouts
+from espnet2_aac.fileio.assets import Asset
+from espnet2_aac.fileio.hub import hub_asset
+from espnet2_aac.fileio.weights import load_strictly
 from espnet2_aac.kernels import linear, use_fast_linear
+from espnet2_aac.model.bart_weights import pretrained_state
 from espnet2_aac.model.decoder import Decoder
 from espnet2_aac.model.layers import Encoded, length_mask
 from espnet2_aac.model.stepper import Stepper
@@ -24,14 +30,16 @@ _FIRST_POSITIONS = 32  # of the cache, which grows on demand
 
 
 class Bart(Decoder):
-    def __init__(self, width: int, vocabulary: Vocabulary, **sizes: Any) -> None:
+    def __init__(self, width: int, vocabulary: Vocabulary, pretrained: str | None = None, **sizes: Any) -> None:
         super().__init__(width, vocabulary)
         conf = build(BartConf, sizes, "decoder_conf")
         self.heads, self.max_tokens = conf.heads, conf.max_tokens
         self.bart = BartDecoder(
             BartConfig(
                 vocab_size=vocabulary.size,
-                pad_token_id=vocabulary.pad_id,
+                pad_token_id=None
+                if vocabulary.pad_id == vocabulary.eos_id
+                else vocabulary.pad_id,  # it is never trained
                 d_model=width,
                 decoder_layers=conf.layers,
                 decoder_attention_heads=conf.heads,
@@ -47,6 +55,16 @@ class Bart(Decoder):
         use_fast_linear(self.bart)
         for layer in self.bart.layers:
             layer.self_attn.__class__ = layer.encoder_attn.__class__ = _Attention
+        if pretrained and not self.output_bias.is_meta:
+            load_strictly(self, pretrained_state(pretrained, self.bart.config), pretrained)
+
+    @staticmethod
+    def assets(conf: Conf) -> list[Asset]:
+        return [hub_asset(conf["pretrained"], hub_layouts.text_model)] if conf["pretrained"] else []
+
+    @staticmethod
+    def portable_conf(conf: Conf) -> Conf:
+        return {key: value for key, value in conf.items() if key != "pretrained"}
 
     def forward(self, memory: Tensor, memory_lengths: Tensor, tokens: Tensor) -> Tensor:
         return self.logits(self._hidden(memory, memory_lengths, tokens))

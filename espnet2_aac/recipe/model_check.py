@@ -125,7 +125,10 @@ class ModelCheck(Stamped):
         from espnet2_aac.model.caption_model import CaptionModel
 
         workspace = self.experiment.workspace
-        encoder, model = workspace.encoder.load(device), CaptionModel(workspace.architecture).to(device).eval()
+        encoder, model = (
+            workspace.encoder.load(device),
+            CaptionModel(workspace.untrained_architecture).to(device).eval(),
+        )
         text = pad([torch.tensor(workspace.tokenizer.load().encode("a"), device=device)])
         max_seconds = model.conf.max_tokens / workspace.encoder.card.tokens_per_second
 

@@ -100,7 +100,7 @@ class Preflight:
                 checks["Embedder (embedder_conf)"] = _loading(workspace.embedder)
             if not workspace.tokenizer.needs_captions:
                 checks["Tokenizer"] = _loading(workspace.tokenizer)
-            checks["Training config"] = _Check(self._check_training, self._loss_assets)
+            checks["Training config"] = _Check(self._check_training, self._training_assets)
             if experiment.pretrained_model:
                 check = partial(locate_model, experiment.pretrained_model) if extracted else self._check_start
                 checks["--pretrained_model"] = _Check(check, self._start_assets)
@@ -128,9 +128,11 @@ class Preflight:
             checks["Fluency"] = _Check(self._check_detector, self._detector_assets)
         return checks
 
-    def _loss_assets(self) -> list[Asset]:
+    def _training_assets(self) -> list[Asset]:
         terms = [term for phase in self._experiment.phases for term in phase.config.loss_terms]
-        return [asset for term in terms for asset in LOSSES.assets(term.name, term.conf)]
+        decoder = self._experiment.workspace.decoder
+        own = decoder.assets() if decoder else []
+        return own + [asset for term in terms for asset in LOSSES.assets(term.name, term.conf)]
 
     def _start_assets(self) -> list[Asset]:
         parts = self._experiment.workspace.parts
@@ -176,7 +178,7 @@ class Preflight:
         config = self._experiment.pretrain
         with torch.device("meta"):
             model = CaptionModel(config.architecture())
-        self._parameters = sum(parameter.numel() for parameter in model.parameters())
+        self._parameters = sum(tensor.numel() for tensor in model.state_dict().values())
         for config in (phase.config for phase in self._experiment.phases):
             build_optimizer(config, torch.nn.Linear(1, 1))
             Objective(config)

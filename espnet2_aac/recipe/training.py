@@ -151,6 +151,8 @@ class Training(Output):
             "tokenizer": file_digest(workspace.tokenizer.file),
             "data": digest([(example.id, example.digest, example.captions) for example in examples]),
         }
+        if workspace.decoder and "pretrained" in config.decoder_conf:
+            inputs["pretrained decoder"] = digest(workspace.decoder.key, workspace.decoder.record)
         if parts := config.init_params:
             inputs["init_param"] = digest([(model_digest(p.model), p.source, p.target, p.excluded) for p in parts])
         if isinstance(start := self.phase.start, Phase):

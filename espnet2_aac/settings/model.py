@@ -77,7 +77,11 @@ class BartConf:
 
 def full_decoder_conf(name: str, conf: dict[str, Any], where: str) -> dict[str, Any]:
     """BART's with its defaults written out, as they are stored. A plug-in's is checked when it is built."""
-    return asdict(build(BartConf, conf, f"{where}: decoder_conf")) if name.lower() == "bart" else conf
+    if name.lower() != "bart":
+        return conf
+    start = {key: value for key, value in conf.items() if key == "pretrained" and value}
+    sizes = {key: value for key, value in conf.items() if key != "pretrained"}
+    return asdict(build(BartConf, sizes, f"{where}: decoder_conf")) | start
 
 
 @settings

@@ -94,6 +94,8 @@ class TrainConfig:
         require(self.extracted or self.encoder.lower() != EXTRACTED, "encoder: extracted needs feats_type: extracted")
         require(self.fusion or not self.fusion_conf, "fusion_conf needs a fusion")
         _ = self.init_params, self.streams  # for their checks
+        if self.decoder.lower() in ("bart", "language_model") and (source := self.decoder_conf.get("pretrained")):
+            require(self.tokenizer == source, f"a pretrained decoder needs its own tokenizer: set tokenizer: {source}")
         require(self.losses.get("info_nce", 1) > 0, "losses: info_nce must be above 0; 'embedder: none' drops it")
         require(self.embedder or "info_nce" not in self.losses, "losses: info_nce needs an embedder")
         for name in self.losses_conf:

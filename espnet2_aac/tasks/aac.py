@@ -129,7 +129,8 @@ class AACTask(AbsTask):
         if config.feats_type == "raw":
             encoder = workspace.encoder.load("cpu") if start is None else start.encoder
         torch.manual_seed(args.seed)  # again, since the ranks may have loaded different things so far
-        model = ESPnetAACModel(CaptionModel(workspace.architecture), encoder, workspace.encoder.card.bands, config)
+        architecture = workspace.architecture if start else workspace.untrained_architecture
+        model = ESPnetAACModel(CaptionModel(architecture), encoder, workspace.encoder.card.bands, config)
         if start is not None:
             model.model.load_state_dict(start.model.state_dict())
             for name, term in model.objective.named_children():

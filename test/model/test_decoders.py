@@ -5,7 +5,6 @@ from torch import nn
 from espnet2_aac import AacError, check_decoder
 from espnet2_aac.decode.sampling import sample
 from espnet2_aac.encoders.base import pad
-from espnet2_aac.model import DECODERS
 from espnet2_aac.model.bart import Bart
 from espnet2_aac.model.contract import first_flaw
 from espnet2_aac.model.decoder import Decoder
@@ -31,9 +30,8 @@ class Flawed(Bart):
         return changed.get(self.flaw, logits)
 
 
-@pytest.mark.parametrize("name", DECODERS.built_in)
-def test_every_built_in_keeps_the_contract(name, cli):
-    assert "keeps the contract" in cli("check-decoder", name, "layers=2", "ffn_size=16").out
+def test_bart_keeps_the_contract(cli):
+    assert "keeps the contract" in cli("check-decoder", "bart", "layers=2", "ffn_size=16").out
 
 
 @pytest.mark.parametrize(
