@@ -93,11 +93,13 @@ def _describe(experiment: Experiment, name: str) -> System:
 
 
 def _parameters(source: ModelSource) -> tuple[int, int]:
-    """The learnable and the frozen. A frozen encoder that members share counts once."""
+    """The learnable and the frozen. A frozen encoder or language model that members share counts once."""
     experiments = [model.experiment for model in source.models for _ in model.members]
     learnable, frozen = 0, dict[str, int]()
     for member, experiment in zip(source.load(), experiments, strict=True):
-        learnable += sum(parameter.numel() for parameter in member.model.parameters())
+        learnable += sum(parameter.numel() for parameter in member.model.parameters() if parameter.requires_grad)
+        base = sum(parameter.numel() for parameter in member.model.parameters() if not parameter.requires_grad)
+        frozen[str(member.card.architecture.decoder_conf.get("pretrained"))] = base
         if all(phase.config.freeze_encoder for phase in experiment.phases):
             frozen[member.card.encoder.digest] = member.card.encoder.parameters
         else:
