@@ -29,7 +29,7 @@ from espnet2_aac.validation import build
 logger = logging.getLogger(__name__)
 
 type Name = str | os.PathLike[str]
-type AudioInput = Encoded | np.ndarray | torch.Tensor
+type AudioInput = Encoded | Window | np.ndarray | torch.Tensor
 
 _BATCHES_SORTED = 8  # so many batches' windows are in memory, to be grouped by length
 _NEVER_PACKED = ("embedder", "fluency_detector")  # they name code and files, which a model file may not choose

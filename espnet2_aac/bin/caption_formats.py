@@ -33,7 +33,7 @@ class Format:
 def _lines(audio: Input, captioned: Captioned) -> Iterator[str]:
     for window, (best, *_) in captioned:
         span = "" if window.is_whole else f"{window.start:.1f}-{window.end:.1f} s\t"
-        yield f"{_escaped(audio.label)}\t{span}{_escaped(best.text)}\n"
+        yield f"{escaped(audio.label)}\t{span}{escaped(best.text)}\n"
 
 
 def _json(audio: Input, captioned: Captioned) -> Iterator[str]:
@@ -44,18 +44,18 @@ def _json(audio: Input, captioned: Captioned) -> Iterator[str]:
 
 
 def _csv(audio: Input, captioned: Captioned) -> Iterator[str]:
-    name = "./" * audio.name.startswith(_FORMULA) + _escaped(audio.name)  # still the same path
+    name = "./" * audio.name.startswith(_FORMULA) + escaped(audio.name)  # still the same path
     for window, (best, *_) in captioned:
         _mention_windows(audio, window)
         fragment = "" if window.is_whole else f"#t={window.start:.2f},{window.end:.2f}"
-        yield format_csv([(name + fragment, "'" * best.text.startswith(_FORMULA) + _escaped(best.text))])
+        yield format_csv([(name + fragment, "'" * best.text.startswith(_FORMULA) + escaped(best.text))])
 
 
 def _kaldi(audio: Input, captioned: Captioned) -> Iterator[str]:
     for window, (best, *_) in captioned:
         _mention_windows(audio, window)
         span = "" if window.is_whole else f"-{round(100 * window.start):07}-{round(100 * window.end):07}"
-        yield f"{_kaldi_id(audio)}{span} {_escaped(best.text)}\n"
+        yield f"{_kaldi_id(audio)}{span} {escaped(best.text)}\n"
 
 
 def _subtitles(suffix: str) -> Format:
@@ -66,7 +66,7 @@ def _subtitles(suffix: str) -> Format:
 
 
 def _kaldi_id(audio: Input) -> str:
-    return _escaped(re.sub(r"\s", "_", audio.id))
+    return escaped(re.sub(r"\s", "_", audio.id))
 
 
 def _mention_windows(audio: Input, window: "Window") -> None:
@@ -74,7 +74,7 @@ def _mention_windows(audio: Input, window: "Window") -> None:
         logger.warning("%s: is longer than a window, so each of its windows gets a line, with its times", audio.label)
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     """On one line, and without a tab."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda control: repr(control[0])[1:-1], text)
 

@@ -65,7 +65,10 @@ def configure(options: Mapping[str, str]) -> Experiment:
         "ensemble_tags": members,
         "mixup_count": int(options["mixup_count"]),
         "max_bad_share": float(options["max_bad_share"]),
-        **{name: options[name] == "true" for name in ("mixup_fluency", "score_valid", "compare_with_paper")},
+        **{
+            name: options[name] == "true"
+            for name in ("mixup_fluency", "score_valid", "retrieval", "compare_with_paper")
+        },
         "llm": llm,
         "pretrain": pretrain,
         "finetune": finetune,

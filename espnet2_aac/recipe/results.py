@@ -19,6 +19,7 @@ from espnet2_aac.fileio.lock import locked
 from espnet2_aac.recipe import paper
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.reranking import Reranker
+from espnet2_aac.recipe.retrieval import Retrieval
 from espnet2_aac.recipe.scoring import REPORT_FILE, SCORES_FILE, Scoring
 from espnet2_aac.recipe.statement import heading
 from espnet2_aac.scoring.catalog import shown
@@ -36,6 +37,8 @@ def write_results(experiment: Experiment) -> str:
     for scoring in (Scoring(reranker, name) for name in experiment.scored_sets):
         current[scoring.folder] = record = scoring.read()
         record["system"]["departures"] = scoring.statement
+        if experiment.retrieval:
+            record["retrieval"] = Retrieval(reranker, scoring.set_name).summary()
     with locked([experiment.folder / ".results.lock"], quiet=True):
         records = current | {folder: record for folder, record in _stored(experiment) if folder not in current}
         sections = [_section(experiment, folder, record, reranker.source.digest) for folder, record in records.items()]
@@ -66,6 +69,8 @@ def _table(experiment: Experiment, folder: Path, record: Record) -> str:
         weights = ", ".join(f"{name} {weight:g}" for name, weight in tuning["weights"].items())
         tuned, untuned, oracle = (shown("cider_d", tuning[key]) for key in ("score", "untuned_score", "oracle_score"))
         lines.append(f"Tuned weights: {weights}. Validation CIDEr-D: {tuned}; untuned {untuned}; oracle {oracle}.")
+    if "retrieval" in record:
+        lines.append(record["retrieval"])
     if system["without_fluent_candidate"]:
         lines.append(f"{system['without_fluent_candidate']} clips had no fluent candidate.")
     return "\n- ".join(lines)

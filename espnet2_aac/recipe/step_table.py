@@ -17,6 +17,7 @@ from espnet2_aac.recipe.model_check import ModelCheck
 from espnet2_aac.recipe.model_source import Import
 from espnet2_aac.recipe.packing import Packing
 from espnet2_aac.recipe.reranking import Reranker, Reranking
+from espnet2_aac.recipe.retrieval import Retrieval
 from espnet2_aac.recipe.scoring import Scoring
 from espnet2_aac.recipe.training import Training
 
@@ -34,6 +35,11 @@ def _phase(name: str, experiment: Experiment) -> list[Output]:
 def _rerankings(experiment: Experiment, *sets: str) -> list[Output]:
     reranker = Reranker(experiment)
     return [Reranking(reranker, name) for name in sets or experiment.scored_sets]
+
+
+def _scorings(experiment: Experiment) -> list[Output]:
+    kinds: list[Callable[[Reranker, str], Output]] = [Scoring, Retrieval] if experiment.retrieval else [Scoring]
+    return [kind(Reranker(experiment), name) for kind in kinds for name in experiment.scored_sets]
 
 
 STEPS = {
@@ -54,7 +60,7 @@ STEPS = {
     "format_for_decoding": Step(10, formatted_for_decoding),
     "decode": Step(10, decodings),
     "rerank": Step(11, _rerankings),
-    "score": Step(12, lambda e: [Scoring(Reranker(e), name) for name in e.scored_sets]),
+    "score": Step(12, _scorings),
     "pack": Step(13, lambda e: [Packing(e)]),
     "ablation": Step(None, lambda e: [Ablation(e)]),
 }

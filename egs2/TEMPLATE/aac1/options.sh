@@ -47,6 +47,7 @@ inference_aac_model=                # a checkpoint of stage 9, such as 3epoch.pt
 ensemble_tags=                      # decode these tags' models together, and skip stages 3 to 9
 metrics=                            # only these, such as "bleu cider_d"; by default all that can be computed
 score_valid=false                   # score the validation set too, to choose settings by
+retrieval=false                     # score text-to-audio retrieval too
 compare_with_paper=false            # results list their departures from the paper, and show its figures
 
 ## Submission

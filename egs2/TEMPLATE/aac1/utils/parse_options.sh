@@ -24,7 +24,7 @@ set_option() {  # NAME VALUE WHERE
         stage | stop_stage | ngpu) [[ $value =~ ^(0|[1-9][0-9]*)$ ]] || die "$3: --$1 takes a whole number, not '$value'" ;;
         nj | inference_nj | num_threads | mixup_count)
             [[ $value =~ ^[1-9][0-9]*$ ]] || die "$3: --$1 takes a number above 0, not '$value'" ;;
-        gpu_inference | mixup_fluency | status | score_valid | compare_with_paper)
+        gpu_inference | mixup_fluency | status | score_valid | retrieval | compare_with_paper)
             value=${value,,}
             [[ $value =~ ^(true|false)$ ]] || die "$3: --$1 takes true or false, not '$2'" ;;
         max_bad_share) [[ $value =~ ^(0|0?\.[0-9]+)$ ]] || die "$3: --$1 takes a share from 0 to below 1, not '$value'" ;;
