@@ -182,8 +182,9 @@ def _with_lora(base: Any, conf: Conf) -> Any:
     from peft import LoraConfig, get_peft_model
 
     transposed = {"fan_in_fan_out": any(type(module).__name__ == "Conv1D" for module in base.modules())}  # GPT-2's
+    settings: Conf = {"r": 8, "lora_alpha": 32} | transposed | conf
     try:
-        return get_peft_model(base, LoraConfig(**{"r": 8, "lora_alpha": 32} | transposed | conf)).get_base_model()
+        return get_peft_model(base, LoraConfig(**settings)).get_base_model()
     except (TypeError, ValueError) as error:
         raise AacError(f"decoder_conf: lora_conf: {first_line(error)}") from error
 
