@@ -13,7 +13,8 @@ _STAND_INS = json.loads(os.environ["REHEARSAL_STAND_INS"])
 
 def _redirect_clotho(module):
     for name in module.REMOTES:
-        module.REMOTES[name] = module.Remote(f"{_STAND_INS['address']}/{name}", f"md5:{_STAND_INS['md5'][name]}")
+        checksum = _STAND_INS["md5"].get(name, "not served")
+        module.REMOTES[name] = module.Remote(f"{_STAND_INS['address']}/{name}", f"md5:{checksum}")
 
 
 def _redirect_detector(module):
