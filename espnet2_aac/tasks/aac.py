@@ -166,6 +166,7 @@ class AACTask(AbsTask):
             seed=args.seed,
             rank=distributed_option.dist_rank or 0,
             workers=args.num_workers,
+            gpu=torch.cuda.current_device() if args.ngpu and torch.cuda.is_available() else None,
         )
 
 

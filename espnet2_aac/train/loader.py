@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from espnet2.iterators.abs_iter_factory import AbsIterFactory
 
 from espnet2_aac.train.batches import EpochPlan, validation_batches
@@ -30,6 +31,7 @@ class Loader(AbsIterFactory):
     seed: int = 0
     rank: int = 0
     workers: int = 1
+    gpu: int | None = None  # for which batches are pinned
 
     def build_iter(self, epoch: int, shuffle: bool | None = None) -> Iterator[Batch]:
         plan = self.plan
@@ -55,4 +57,8 @@ class Loader(AbsIterFactory):
             example = self.examples[index]
             rng = np.random.default_rng([self.seed, epoch, index, 1]) if self.train else None
             items.append((example.id, self.preprocess(example.id, example.read(rng))))
-        return self.collate(items)
+        ids, batch = self.collate(items)
+        if self.gpu is None:
+            return ids, batch
+        with torch.cuda.device(self.gpu):  # a new thread would start a context on the first GPU
+            return ids, {key: own.pin_memory() if torch.is_tensor(own) else own for key, own in batch.items()}
