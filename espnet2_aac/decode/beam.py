@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from espnet2_aac.decode.filters import ban_tokens
+from espnet2_aac.decode.filters import ban_tokens, likeliest
 from espnet2_aac.decode.hypothesis import TokenSequence
 from espnet2_aac.model.stepper import Stepper
 from espnet2_aac.settings.inference import BeamConf
@@ -19,7 +19,7 @@ def beam_search(stepper: Stepper, conf: BeamConf) -> list[list[TokenSequence]]:
     for length in range(1, conf.max_length):
         log_probs = stepper.log_probs()
         ban_tokens(log_probs, stepper.tokens, stepper.eos_id, conf)
-        top, choices = log_probs.topk(min(2 * conf.beams, log_probs.size(1)))
+        top, choices = likeliest(log_probs, 2 * conf.beams)
         extensions: list[list[tuple[float, int, int]]] = [[] for _ in finished]
         rows = zip(stepper.clips.tolist(), (totals[:, None] + top.cpu()).tolist(), choices.tolist(), strict=True)
         for row, (clip, sums, tokens) in enumerate(rows):
