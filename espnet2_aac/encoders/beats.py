@@ -1,31 +1,31 @@
 """BEATs (Chen et al., 2023), up to the block whose output the captioner uses.
 
-The clips of a batch are laid end to end rather than padded: the linear layers see all tokens at once, and
-attention sees one clip at a time. So no mask is needed, and a clip's features cannot depend on its batch.
+A GPU takes a padded batch, in a number of calls that does not grow with it. A CPU takes one clip and one head at a
+time, which stay in its cache. Either way, padding reaches no clip's features.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import asdict
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from torchaudio.compliance import kaldi
 
 from espnet2_aac.config import Conf
-from espnet2_aac.encoders.base import AudioEncoder, Augment, chosen_layers, pad, unpad
+from espnet2_aac.encoders.base import AudioEncoder, Augment, chosen_layers, pad
 from espnet2_aac.encoders.beats_checkpoint import BeatsSizes, beats_asset, keep_blocks, read_beats
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.assets import Asset
 from espnet2_aac.fileio.weights import load_strictly
-from espnet2_aac.kernels import Linear
 from espnet2_aac.settings.model import RELEASED_MODEL
 
 _MEL_BINS = 128
 _PATCH = 16  # frames and bins
 _FBANK_MEAN, _FBANK_STD = 15.41663, 6.55582
-_MIN_SAMPLES = 400 + (_PATCH - 1) * 160
+_FRAME, _HOP = 400, 160  # samples
+_MIN_SAMPLES = _FRAME + (_PATCH - 1) * _HOP
 
 
 class Beats(AudioEncoder):
@@ -56,7 +56,7 @@ class Beats(AudioEncoder):
         self.patch_embedding = nn.Conv2d(1, sizes.patch_width, _PATCH, stride=_PATCH, bias=False)
         self.patch_norm = nn.LayerNorm(sizes.patch_width)
         same_width = sizes.patch_width == sizes.width
-        self.projection = nn.Identity() if same_width else Linear(sizes.patch_width, sizes.width)
+        self.projection = nn.Identity() if same_width else nn.Linear(sizes.patch_width, sizes.width)
         self.position = _ConvPosition(sizes)
         self.position_norm = nn.LayerNorm(sizes.width)
         self.relative_bias = nn.Embedding(sizes.buckets, sizes.heads)
@@ -75,30 +75,30 @@ class Beats(AudioEncoder):
         return {"checkpoint": None, "layer": self.layer, "sizes": asdict(self.sizes)}
 
     def forward(self, wave: Tensor, lengths: Tensor, augment: Augment | None = None) -> tuple[Tensor, Tensor]:
-        clips = [self._embed(clip, augment) for clip in unpad(wave, lengths)]
-        counts = [len(clip) for clip in clips]
-        bias = self._bias(max(counts))
-        x, outputs = torch.cat(clips), []
-        for number, block in enumerate(self.blocks, 1):
-            x = block(x, counts, bias)
-            outputs += [x] * (number in self._layers)
-        return pad(torch.cat(outputs, dim=1).split(counts))
-
-    def _embed(self, wave: Tensor, augment: Augment | None) -> Tensor:
-        """Samples (N,) to tokens (P, D), where token = 8 × time index + band index."""
-        if len(wave) < _MIN_SAMPLES:
+        samples = lengths.tolist()
+        if min(samples) < _MIN_SAMPLES:
             raise AacError(f"too short for BEATs, which needs {_MIN_SAMPLES / self.sample_rate} s")
-        with torch.autocast(wave.device.type, enabled=False):  # the power overflows 16-bit floats
-            fbank = kaldi.fbank(wave.float()[None] * 2**15, num_mel_bins=_MEL_BINS)
-            fbank = (fbank - _FBANK_MEAN) / (2 * _FBANK_STD)
-            if augment is not None:
-                fbank = augment(fbank)
-        patches = self.patch_embedding(fbank[None, None])[0].flatten(1).T
-        x = self.projection(self.patch_norm(patches))
-        return self.position_norm(x + self.position(x))
+        spectrograms, kernel = list(map(augment or (lambda x: x), _spectrograms(wave, samples))), self.position.kernel()
+        if wave.is_cpu:
+            return pad([self._encode([clip], kernel)[0] for clip in spectrograms])
+        return pad(self._encode(spectrograms, kernel))
+
+    def _encode(self, spectrograms: list[Tensor], kernel: Tensor) -> list[Tensor]:
+        """Each (frames, bins) to tokens (P, D), where token = 8 × time index + band index."""
+        counts = [len(clip) // _PATCH * self.bands for clip in spectrograms]
+        patches = self.patch_embedding(pad_sequence(spectrograms, batch_first=True)[:, None]).flatten(2).mT
+        x, bias, padding = self.projection(self.patch_norm(patches)), self._bias(max(counts)), None
+        if min(counts) < max(counts):
+            padding = torch.arange(x.size(1), device=x.device) >= torch.tensor(counts, device=x.device)[:, None]
+            x = x.masked_fill(padding[..., None], 0)
+        x, outputs = self.position_norm(x + self.position(x, kernel)), []
+        for number, block in enumerate(self.blocks, 1):
+            x = block(x, bias, padding)
+            outputs += [x] * (number in self._layers)
+        return [clip[:count] for clip, count in zip(torch.cat(outputs, dim=2), counts, strict=True)]
 
     def _bias(self, tokens: int) -> Tensor:
-        """The relative bias (heads, P, P). Its top left corner is that of a shorter clip."""
+        """The relative bias (heads, P, P)."""
         offset = torch.arange(1 - tokens, tokens, device=self.relative_bias.weight.device)  # key − query
         distance = offset.abs()
         per_side = self.sizes.buckets // 2
@@ -107,6 +107,15 @@ class Beats(AudioEncoder):
         far = (exact + (scaled * (per_side - exact)).long()).clamp(max=per_side - 1)
         bucket = torch.where(distance < exact, distance, far) + per_side * (offset > 0)
         return self.relative_bias(bucket).T.contiguous().unfold(1, tokens, 1).flip(1).contiguous()
+
+
+def _spectrograms(wave: Tensor, samples: list[int]) -> list[Tensor]:
+    """Normalised (frames, bins). A frame sees only its own samples, so one call takes all clips end to end."""
+    wave = F.pad(wave.float(), (0, -wave.size(1) % _HOP))
+    with torch.autocast(wave.device.type, enabled=False):  # the power overflows 16-bit floats
+        fbank = kaldi.fbank(wave.reshape(1, -1) * 2**15, num_mel_bins=_MEL_BINS)
+    fbank, step = (fbank - _FBANK_MEAN) / (2 * _FBANK_STD), wave.size(1) // _HOP
+    return [fbank[row * step :][: 1 + (count - _FRAME) // _HOP] for row, count in enumerate(samples)]
 
 
 class _ConvPosition(nn.Module):
@@ -121,10 +130,15 @@ class _ConvPosition(nn.Module):
         self.weight_g = nn.Parameter(direction.norm(dim=(0, 1), keepdim=True))
         self.bias = nn.Parameter(torch.zeros(sizes.width))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def kernel(self) -> Tensor:
+        """(width, width / groups, 1, taps)."""
         weight = self.weight_v * (self.weight_g / self.weight_v.square().sum((0, 1), keepdim=True).sqrt())
-        y = F.conv1d(x.T[None], weight, self.bias, padding=weight.size(2) // 2, groups=self.groups)
-        return F.gelu(y[0, :, : len(x)]).T
+        return weight[:, :, None]
+
+    def forward(self, x: Tensor, kernel: Tensor) -> Tensor:
+        """(B, P, D) is a one-row image with its channels last, the layout in which oneDNN is quickest."""
+        y = F.conv2d(x[:, None].permute(0, 3, 1, 2), kernel, self.bias, 1, (0, kernel.size(3) // 2), 1, self.groups)
+        return F.gelu(y[:, :, 0, : x.size(1)].mT)
 
 
 class _Block(nn.Module):
@@ -134,31 +148,30 @@ class _Block(nn.Module):
         super().__init__()
         self.heads = sizes.heads
         self.residual_scale = (2 * sizes.layers) ** 0.25  # counts the blocks that are not built, too
-        self.qkv = Linear(sizes.width, 3 * sizes.width)
+        self.qkv = nn.Linear(sizes.width, 3 * sizes.width)
         self.gate = nn.Linear(sizes.width // sizes.heads, 8)
         self.gate_scale = nn.Parameter(torch.ones(1, sizes.heads, 1, 1))
-        self.out = Linear(sizes.width, sizes.width)
+        self.out = nn.Linear(sizes.width, sizes.width)
         self.attention_norm = nn.LayerNorm(sizes.width)
-        self.fc1 = Linear(sizes.width, sizes.ffn_size)
-        self.fc2 = Linear(sizes.ffn_size, sizes.width)
+        self.fc1 = nn.Linear(sizes.width, sizes.ffn_size)
+        self.fc2 = nn.Linear(sizes.ffn_size, sizes.width)
         self.final_norm = nn.LayerNorm(sizes.width)
 
-    def forward(self, x: Tensor, counts: Sequence[int], bias: Tensor) -> Tensor:
-        """`x` (ΣP, D) holds clips of `counts` tokens."""
-        attended = torch.cat([self._attend(clip, bias) for clip in self.qkv(x).split(list(counts))])
+    def forward(self, x: Tensor, bias: Tensor, padding: Tensor | None) -> Tensor:
+        """`padding` (B, P) is True where `x` (B, P, D) has no token."""
+        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # each (B, heads, P, d)
+        update, reset = self.gate(q).unflatten(-1, (2, 4)).sum(-1).sigmoid().chunk(2, dim=-1)
+        gate = update * (reset * self.gate_scale - 1) + 2
+        if x.is_cpu:
+            heads = zip(q[0] * q.size(3) ** -0.5, k[0], v[0], gate[0], bias, strict=True)
+            attended = torch.cat([_attend(*head) for head in heads], dim=1)[None]
+        else:
+            mask = gate * bias if padding is None else (gate * bias).masked_fill_(padding[:, None, None], -math.inf)
+            attended = F.scaled_dot_product_attention(q, k, v, mask.to(q.dtype)).transpose(1, 2).flatten(2)
         x = self.attention_norm(self.out(attended).add(x, alpha=self.residual_scale))
         return self.final_norm(self.fc2(F.gelu(self.fc1(x))).add(x, alpha=self.residual_scale))
 
-    def _attend(self, qkv: Tensor, bias: Tensor) -> Tensor:
-        tokens = len(qkv)
-        q, k, v = qkv.view(1, tokens, 3, self.heads, -1).permute(2, 0, 3, 1, 4)  # each (1, heads, P, d)
-        update, reset = self.gate(q).unflatten(-1, (2, 4)).sum(-1).sigmoid().chunk(2, dim=-1)
-        gate = update * (reset * self.gate_scale - 1) + 2
-        # On a CPU one head's gated bias stays in the cache, where that of all heads would not.
-        at_once = 1 if q.is_cpu else self.heads
-        groups = (part.split(at_once, dim=1) for part in (q, k, v, gate, bias[None, :, :tokens, :tokens]))
-        heads = [
-            F.scaled_dot_product_attention(q, k, v, (gate * bias).to(q.dtype))
-            for q, k, v, gate, bias in zip(*groups, strict=True)
-        ]
-        return torch.cat(heads, dim=1)[0].transpose(0, 1).flatten(1)
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, bias: Tensor) -> Tensor:
+    """One head. As two `linear` calls it gets an `Arithmetic`'s kernels, which beat PyTorch's fused attention."""
+    return F.linear(F.linear(q, k).float().addcmul_(gate, bias).softmax(dim=1), v.T)
