@@ -67,6 +67,7 @@ class Captioner:
         embedder: Name | None = None,
         fluency: bool | None = None,
         seed: int | None = None,
+        precision: str | None = None,
         device: str | torch.device | None = None,
         allow_import: bool = False,
     ) -> Self:
@@ -79,6 +80,7 @@ class Captioner:
             embedder: a registered name, or a sentence-transformers model, in place of the model's own.
             fluency: whether FENSE's detector filters the candidates.
             seed: with the audio itself, decides the samples.
+            precision: `fp32`, `bf16`, or on a CPU `int8`.
             device: by default a GPU, if there is one.
             allow_import: let the model's config import classes named as `package.module:Class`.
         """
@@ -91,6 +93,7 @@ class Captioner:
         members = load_members(list(map(os.fspath, models)), allow_import)
         options = {"method": method, "embedder": embedder and os.fspath(embedder), "fluency": fluency, "seed": seed}
         given = {key: value for key, value in options.items() if value is not None}
+        given |= {} if precision is None else {"precision": precision}
         packed = agreed_settings([member.card for member in members], ignored=[*_NEVER_PACKED, *given])
         config = build(InferenceConfig, packed | given, "the decoding options")
         if config.method == "sample" and not config.fluency and fluency is None:
@@ -124,7 +127,7 @@ class Captioner:
 
     def batch(self, clips: Iterable[AudioInput], sample_rate: int | None = None) -> list[list[Caption]]:
         """For each clip, what a single call returns. Clips of like length are decoded together."""
-        size, found = self._pipeline.config.batch_size, dict[int, list[list[Caption]]]()
+        size, found = self._pipeline.config.clips_at_once(self._pipeline.device), dict[int, list[list[Caption]]]()
         for part in itertools.batched(self._numbered_windows(clips, sample_rate), size * _BATCHES_SORTED):
             for group in itertools.batched(sorted(part, key=lambda pair: pair[1].end - pair[1].start), size):
                 for (number, _), nbest in zip(group, self._caption([window for _, window in group]), strict=True):

@@ -23,6 +23,7 @@ from espnet2_aac.store.scorers import load_detector, load_embedder, load_scorer,
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from espnet2_aac.arithmetic import Arithmetic
     from espnet2_aac.store.trained import TrainedModel
 
 
@@ -53,6 +54,12 @@ class Pipeline:
         return [member.to(self.device) for member in self._load()]
 
     @cached_property
+    def arithmetic(self) -> "Arithmetic":
+        from espnet2_aac.arithmetic import Arithmetic
+
+        return Arithmetic(self.config.precision, self.device)
+
+    @cached_property
     def is_fluent(self) -> IsFluent | None:
         return load_detector(self.config, self.device)
 
@@ -60,7 +67,7 @@ class Pipeline:
         """Every part, now."""
         for name in self.config.scorers:
             self._scorer(name)
-        _ = self.is_fluent, self.members
+        _ = self.arithmetic, self.is_fluent, self.members
 
     def __call__(self, sounds: Sequence[Sound]) -> list[list[Hypothesis]]:
         """Each sound's candidates, best first."""
@@ -79,7 +86,8 @@ class Pipeline:
 
         features = self._features(sound)
         targets = [self.members[0].tokenizer.encode(text) for text in texts]
-        log_probs, embedding = force([member.model for member in self.members], features, targets)
+        with self.arithmetic:
+            log_probs, embedding = force([member.model for member in self.members], features, targets)
         clip = Candidates([Hypothesis(t, p, p) for t, p in zip(texts, log_probs, strict=True)], embedding, sound.at)
         [scored] = with_scores([clip.hypotheses], {name: self.score(name, [clip]) for name in self.config.scorers})
         return [self.rank([[hypothesis]], self.config.rerank_conf)[0][0] for hypothesis in scored]
@@ -89,7 +97,8 @@ class Pipeline:
         from espnet2_aac.decode.search import audio_embedding
 
         features = self._features(sound)
-        return [audio_embedding(member.model, own) for member, own in zip(self.members, features, strict=True)]
+        with self.arithmetic:
+            return [audio_embedding(member.model, own) for member, own in zip(self.members, features, strict=True)]
 
     def embed_text(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Each member's embeddings (N, E)."""
@@ -98,7 +107,7 @@ class Pipeline:
     def encode(self, member: "TrainedModel", waves_at: Callable[[int], Sequence[Wave]]) -> list["Tensor"]:
         from espnet2_aac.encoders.streams import encode_sounds
 
-        return list(encode_sounds(member.encoder, waves_at, self.device))
+        return list(encode_sounds(member.encoder, waves_at, self.device, self.arithmetic))
 
     def search(self, features: Sequence[Sequence["Tensor"]], audio_digests: Sequence[str]) -> list[NBest]:
         """`features` holds, for each member, the tokens (P, D) of each clip."""
@@ -106,7 +115,8 @@ class Pipeline:
 
         models, detokenize = [member.model for member in self.members], self.members[0].tokenizer.decode
         features = [[clip.to(self.device) for clip in clips] for clips in features]
-        return search(models, detokenize, features, audio_digests, self.config)
+        with self.arithmetic:
+            return search(models, detokenize, features, audio_digests, self.config)
 
     def score(self, name: str, clips: Sequence[Candidates]) -> list[list[float]]:
         """One scorer's values."""
@@ -134,7 +144,8 @@ class Pipeline:
         if name not in self._scorers:
             if SCORERS.target(name) == SCORERS.built_in["encoder"]:
                 cards = [reranking_embedder(card.embedder, self.config.embedder) for card in self.cards]
-                self._scorers[name] = EncoderScore([(load_embedder(card, self.device), card.size) for card in cards])
+                embedders = [(load_embedder(card, self.device, self.config.precision), card.size) for card in cards]
+                self._scorers[name] = EncoderScore(embedders)
             else:
                 self._scorers[name] = load_scorer(name, self.config.scorers_conf.get(name, {}), self.device)
         return self._scorers[name]

@@ -8,7 +8,7 @@ from espnet2_aac.settings.model import RELEASED_MODEL
 if TYPE_CHECKING:
     from espnet2_aac.captioner import Captioner
 
-_KEYWORDS = ("method", "embedder", "fluency", "seed", "device", "allow_import")  # of `from_pretrained`
+_KEYWORDS = ("method", "embedder", "fluency", "seed", "precision", "device", "allow_import")  # of `from_pretrained`
 
 
 def add_model_options(parser: argparse.ArgumentParser, *, decoding: bool = True) -> None:
@@ -25,6 +25,7 @@ def add_model_options(parser: argparse.ArgumentParser, *, decoding: bool = True)
         group.add_argument("--method", choices=("sample", "beam"), help="default: as packed, else sample")
         group.add_argument("--no-fluency", dest="fluency", action="store_false", default=None, help="no fluency filter")
         group.add_argument("--seed", type=int, help="for sampling (default: as packed, else 0)")
+    group.add_argument("--precision", choices=("fp32", "bf16", "int8"), help="default: as packed, else fp32")
     group.add_argument("--device", help="default: a GPU if there is one")
     group.add_argument("--allow-import", action="store_true", help="let the model import module:Class names")
 

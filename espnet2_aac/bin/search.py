@@ -32,7 +32,9 @@ def main(words: Sequence[str] | None = None) -> None:
 
     captioner = load_captioner(args)
     seconds, [query] = window_length(captioner, args.window), captioner.embed_text([args.query])
-    cache = SearchCache(_identity([args.model, *args.ensemble]), lambda window: captioner.embed_audio([window])[0])
+    cache = SearchCache(
+        _identity([args.model, *args.ensemble], args.precision), lambda window: captioner.embed_audio([window])[0]
+    )
     hits, failures = [], 0
     for audio in (bar := progress(inputs, "files")):
         try:
@@ -53,7 +55,7 @@ def main(words: Sequence[str] | None = None) -> None:
         raise SystemExit(1)
 
 
-def _identity(sources: Sequence[str]) -> str:
+def _identity(sources: Sequence[str], precision: str | None) -> str:
     """Of the weights, and of the cards, which hold the digests of encoders that lie beside them."""
     from espnet2_aac.encoders import ENCODERS
     from espnet2_aac.fileio.fingerprint import digest, file_digest
@@ -62,7 +64,7 @@ def _identity(sources: Sequence[str]) -> str:
     from espnet2_aac.store.files import readers
     from espnet2_aac.store.locate import locate_model
 
-    parts: list[object] = []
+    parts: list[object] = [precision]
     for path in map(locate_model, sources):
         parts.append(file_digest(path))
         if path.name == RELEASE_FILES[1]:

@@ -14,7 +14,7 @@ from espnet2_aac.fileio import hub_layouts
 from espnet2_aac.fileio.assets import Asset
 from espnet2_aac.fileio.hub import fetch, hub_asset
 from espnet2_aac.fileio.hub_tokenizer import load_tokenizer
-from espnet2_aac.kernels import full_fp32
+from espnet2_aac.tf32 import full_fp32
 
 
 def _layout(files: hub_layouts.Selection) -> None:

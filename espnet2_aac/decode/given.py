@@ -8,8 +8,8 @@ from torch import Tensor
 from espnet2_aac.decode.ensemble import EnsembleStepper
 from espnet2_aac.encoders.base import pad
 from espnet2_aac.errors import AacError
-from espnet2_aac.kernels import full_fp32
 from espnet2_aac.model.caption_model import CaptionModel
+from espnet2_aac.tf32 import full_fp32
 
 
 @torch.no_grad()

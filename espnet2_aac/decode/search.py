@@ -15,10 +15,10 @@ from espnet2_aac.decode.sampling import sample
 from espnet2_aac.encoders.base import pad
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.fingerprint import digest
-from espnet2_aac.kernels import full_fp32
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.text import normalize_caption
+from espnet2_aac.tf32 import full_fp32
 
 type Detokenize = Callable[[Sequence[int]], str]
 

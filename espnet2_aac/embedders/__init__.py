@@ -22,7 +22,7 @@ EMBEDDERS = Registry(
 
 
 class Embedder(Protocol):
-    def __call__(self, texts: Sequence[str]) -> np.ndarray:
+    def __call__(self, texts: Sequence[str], /) -> np.ndarray:
         """(N, E) float32, a row for each normalised caption."""
 
 

@@ -47,5 +47,5 @@ class Instructor:
             features = self._encoder.forward({key: value.to(self._device) for key, value in features.items()})
             for module in (self._pooling, *self._dense_and_norm):
                 features = module(features)
-            embeddings.append(features["sentence_embedding"].cpu())
+            embeddings.append(features["sentence_embedding"].float().cpu())
         return torch.cat(embeddings)[by_length.argsort()].numpy()

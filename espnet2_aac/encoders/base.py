@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from espnet2_aac.arithmetic import Arithmetic
 from espnet2_aac.config import Conf
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
-from espnet2_aac.kernels import full_fp32
 from espnet2_aac.settings.model import streams_of
+from espnet2_aac.tf32 import full_fp32
 
 type Augment = Callable[[Tensor], Tensor]  # one clip's spectrogram (frames, bins), in and out
 
@@ -100,17 +101,17 @@ def unpad(batch: Tensor, lengths: Tensor) -> list[Tensor]:
 def extract_features(encoder: nn.Module, waves: Sequence[Tensor]) -> list[Tensor]:
     """The tokens (P, D) of each wave (N,), which must be on the encoder's device."""
     features, lengths, *_ = encoder(*pad(waves))  # ESPnet's encoders return a third value
-    return unpad(features, lengths)
+    return unpad(features.float(), lengths)
 
 
-def encode_waves(encoder: Any, waves: Iterable[np.ndarray], device: str) -> Iterator[Tensor]:
+def encode_waves(encoder: Any, waves: Iterable[np.ndarray], device: str, arithmetic: Arithmetic) -> Iterator[Tensor]:
     """The tokens of each wave. A CPU takes one clip at a time: batches would only leave its cache, and so not a bit of
     a clip's features depends on its neighbours."""
     budget = 0 if device == "cpu" else _GPU_BATCH_SECONDS * encoder.sample_rate
-    batch: list[Tensor] = []
+    batch, extract = list[Tensor](), arithmetic.wrap(extract_features)
     for wave in waves:
         batch.append(torch.from_numpy(wave).to(device))
         if (len(batch) + 1) * max(map(len, batch)) > budget:
-            yield from extract_features(encoder, batch)
+            yield from extract(encoder, batch)
             batch = []
-    yield from extract_features(encoder, batch) if batch else ()
+    yield from extract(encoder, batch) if batch else ()

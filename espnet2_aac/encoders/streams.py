@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from espnet2_aac.arithmetic import Arithmetic
 from espnet2_aac.config import Conf
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.encoders.base import AudioEncoder, build_encoder, encode_waves, pad, portable_conf, unpad
@@ -63,9 +64,11 @@ def join_streams(tokens: Sequence[Tensor], bands: Sequence[int]) -> Tensor:
     return torch.cat(joined, dim=1)
 
 
-def encode_sounds(encoder: Any, waves_at: Callable[[int], Iterable[np.ndarray]], device: str) -> Iterator[Tensor]:
+def encode_sounds(
+    encoder: Any, waves_at: Callable[[int], Iterable[np.ndarray]], device: str, arithmetic: Arithmetic
+) -> Iterator[Tensor]:
     """The tokens of each clip, for any encoder. `waves_at` gives the clips at a sample rate."""
     if not isinstance(encoder, Streams):
-        return encode_waves(encoder, waves_at(encoder.sample_rate), device)
-    tokens = [encode_waves(member, waves_at(member.sample_rate), device) for member in encoder.members]
+        return encode_waves(encoder, waves_at(encoder.sample_rate), device, arithmetic)
+    tokens = [encode_waves(member, waves_at(member.sample_rate), device, arithmetic) for member in encoder.members]
     return (join_streams(clip, encoder.all_bands) for clip in zip(*tokens, strict=True))

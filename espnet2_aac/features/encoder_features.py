@@ -32,15 +32,19 @@ class Features:
             return read_matrix(self.location, self.checksum)
 
 
-def encode_clips(encoder: Any, clips: Sequence[Audio], device: str, originals: Sequence[Clip] = ()) -> Iterator[Matrix]:
+def encode_clips(
+    encoder: Any, clips: Sequence[Audio], device: str, precision: str, originals: Sequence[Clip] = ()
+) -> Iterator[Matrix]:
     """A stream whose sample rate is not that of `clips` reads the `originals`."""
+    from espnet2_aac.arithmetic import Arithmetic
     from espnet2_aac.encoders.streams import encode_sounds
 
     def waves_at(rate: int) -> Iterator[Wave]:
         by_id = {clip.id: clip for clip in originals}
         return (clip.read() if clip.sample_rate == rate else read_clip(by_id[clip.id], rate).wave for clip in clips)
 
-    for clip, features in zip(clips, encode_sounds(encoder, waves_at, device), strict=True):
+    encoded = encode_sounds(encoder, waves_at, device, Arithmetic(precision, device))
+    for clip, features in zip(clips, encoded, strict=True):
         if not np.isfinite(matrix := features.float().cpu().numpy()).all():
             raise AacError(f"{clip.path}: the encoder's output for clip {clip.id} is NaN or infinite")
         yield matrix
@@ -61,13 +65,14 @@ class FeatureDump(Dump[Audio]):
         audio: AudioDump[Any],
         root: Path,
         bits: int,
+        precision: str,
         load_encoder: Callable[[str], Any],
         left_out: Collection[str],
     ) -> None:
-        """`root` is named after the encoder, so the records need not be."""
+        """`root` is named after the encoder and `precision`, so the records need not be."""
         super().__init__(root / audio.folder.name, root / audio.pool.name)
         self._audio, self._bits, self._load_encoder, self._left_out = audio, bits, load_encoder, left_out
-        self.stage = max(4, audio.stage)
+        self._precision, self.stage = precision, max(4, audio.stage)
         # Beside a lossless dump may lie a compressed one, on which another experiment trains.
         self.keeps_other_shards = audio.keeps_other_shards or bits == LOSSLESS_BITS
 
@@ -99,9 +104,9 @@ class FeatureDump(Dump[Audio]):
         return item.as_in_version_1()
 
     def compute(self, items: Sequence[Audio], payload: Path, device: str) -> list[Record]:
-        records = []
+        records, matrices = [], encode_clips(self._load_encoder(device), items, device, self._precision)
         with atomic_open(payload) as ark:
-            for clip, matrix in zip(items, encode_clips(self._load_encoder(device), items, device), strict=True):
+            for clip, matrix in zip(items, matrices, strict=True):
                 offset, checksum = append_matrix(ark, clip.id, matrix, self._bits)
                 location = f"shards/{payload.name}:{offset}"
                 records.append({"id": clip.id, "location": location, "frames": len(matrix), "checksum": checksum})

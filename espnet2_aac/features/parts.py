@@ -183,16 +183,18 @@ class EmbedderPart(Part):
     def describe(self) -> Record:
         return {"probe": np.asarray(EMBEDDERS.build(self.component, self.conf, "cpu")([_PROBE]))[0].tolist()}
 
-    def load(self, device: str) -> Embedder:
+    def load(self, device: str, precision: str = "fp32") -> Embedder:
         """Refuses a model that has changed behind its name, whose vectors would not match the cached ones."""
+        from espnet2_aac.arithmetic import Arithmetic
+
         embed = EMBEDDERS.build(self.component, self.conf, device)
         probe, known = np.asarray(embed([_PROBE]))[0], np.array(self.record["probe"])
         if known.shape != probe.shape or np.linalg.norm(known - probe) > 0.02 * np.linalg.norm(known):
             raise AacError(
                 f"the embedder {self.component!r} no longer gives the vectors that it gave before. Name the "
-                f"old model's folder, or delete {self.folder} and dump/embeddings/*-{self.key}"
+                f"old model's folder, or delete {self.folder} and dump/embeddings/*-{self.key}*"
             )
-        return embed
+        return Arithmetic(precision, device, packs=False).wrap(embed)
 
 
 class DecoderPart(Part):

@@ -140,17 +140,23 @@ class Workspace:
         """Of one stream. A set that is decoded is dumped losslessly, so that its captions are those of its audio."""
         bits, root = LOSSLESS_BITS if lossless else self.config.feats_bits, self.features_dir(self.encoder.card)
         left_out = self.left_out.get(name, {})
-        return self._once(lambda: FeatureDump(self.audio(name), root, bits, self._load_encoder, left_out), name, bits)
+        rest = root, bits, self.config.feats_precision, self._load_encoder, left_out
+        return self._once(lambda: FeatureDump(self.audio(name), *rest), name, bits)
 
     def features_dir(self, card: EncoderCard) -> Path:
         key = digest(encoder_id(card), self.config.feats_bits)
-        return self.root / "dump" / "feats" / f"{_folder_name(card.name)}-{key}"
+        return self.root / "dump" / "feats" / f"{_folder_name(card.name)}-{key}{self._precision_suffix}"
 
     def embeddings(self, sets: Sequence[str]) -> Embeddings | None:
         if self.embedder is None:
             return None
-        folder = self.root / "dump" / "embeddings" / f"{_folder_name(self.embedder.component)}-{self.embedder.key}"
-        return Embeddings(folder, self.all_captions(sets), self.embedder.load)
+        name = f"{_folder_name(self.embedder.component)}-{self.embedder.key}{self._precision_suffix}"
+        load = partial(self.embedder.load, precision=self.config.feats_precision)
+        return Embeddings(self.root / "dump" / "embeddings" / name, self.all_captions(sets), load)
+
+    @property
+    def _precision_suffix(self) -> str:
+        return "" if self.config.feats_precision == "fp32" else f"-{self.config.feats_precision}"
 
     @property
     def _parts_dir(self) -> Path:

@@ -18,7 +18,6 @@ from espnet2_aac.fileio import hub_layouts
 from espnet2_aac.fileio.assets import Asset
 from espnet2_aac.fileio.hub import hub_asset
 from espnet2_aac.fileio.weights import load_strictly
-from espnet2_aac.kernels import linear, use_fast_linear
 from espnet2_aac.model.bart_weights import pretrained_state
 from espnet2_aac.model.decoder import Decoder
 from espnet2_aac.model.layers import Encoded, length_mask
@@ -52,7 +51,6 @@ class Bart(Decoder):
             )
         )
         self.output_bias = nn.Parameter(torch.zeros(vocabulary.size))
-        use_fast_linear(self.bart)
         for layer in self.bart.layers:
             layer.self_attn.__class__ = layer.encoder_attn.__class__ = _Attention
         if pretrained and not self.output_bias.is_meta:
@@ -73,7 +71,7 @@ class Bart(Decoder):
         return _BartStepper(self, encoded)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, self.bart.embed_tokens.weight, self.output_bias)
+        return F.linear(hidden, self.bart.embed_tokens.weight, self.output_bias)
 
     def _logits_at(self, wanted: Tensor, memory: Tensor, memory_lengths: Tensor, tokens: Tensor) -> Tensor:
         return self.logits(self._hidden(memory, memory_lengths, tokens)[wanted])  # none for the padding
@@ -138,7 +136,7 @@ class _BartStepper(Stepper):
             projected = attention.k_proj(self._memory), attention.v_proj(self._memory)
             self._memory_keys_and_values[attention.layer_idx] = [self._heads(part).contiguous() for part in projected]
         keys, values = self._memory_keys_and_values[attention.layer_idx]
-        self._queries[self._places] = attention.q_proj(x)[:, 0]
+        self._queries[self._places] = attention.q_proj(x)[:, 0].to(self._queries.dtype)
         attended = F.scaled_dot_product_attention(self._heads(self._queries), keys, values, self._memory_mask)
         return attended.transpose(1, 2)[self._places]
 

@@ -16,7 +16,6 @@ from espnet2_aac.fileio import hub_layouts
 from espnet2_aac.fileio.assets import Asset
 from espnet2_aac.fileio.hub import fetch, hub_asset, revision_of
 from espnet2_aac.fileio.hub_tokenizer import load_tokenizer
-from espnet2_aac.kernels import use_fast_linear
 from espnet2_aac.model.decoder import Decoder
 from espnet2_aac.model.layers import Encoded, length_mask
 from espnet2_aac.model.stepper import Stepper
@@ -63,7 +62,7 @@ class LanguageModel(Decoder):
         self.projector = nn.Sequential(
             nn.Linear(stack * width, projector_size), nn.ReLU(), nn.Linear(projector_size, size)
         )
-        use_fast_linear(base.requires_grad_(train == "all"))
+        base.requires_grad_(train == "all")
         if gradient_checkpointing:
             base.activation_checkpointing_enable({"use_reentrant": False})
         self.base = _with_lora(base, lora_conf or {}) if train == "lora" else base

@@ -76,8 +76,9 @@ class Decoding(Dump[Audio]):
 
     def identify(self, items: Sequence[Audio]) -> object:
         config = self._config
-        settings = config.method, config.search_conf, config.seed, config.batch_size
-        return self._source.digest, settings, [(clip.id, clip.digest) for clip in items]
+        settings = config.method, config.search_conf, config.seed, config.clips_at_once("cpu")
+        rounding = () if config.precision == "fp32" else (config.precision,)
+        return self._source.digest, settings, [(clip.id, clip.digest) for clip in items], *rounding
 
     def as_in_version_1(self, item: Audio) -> Audio:
         return item.as_in_version_1()
@@ -88,7 +89,7 @@ class Decoding(Dump[Audio]):
         pipeline, records = self._source.pipeline(device), []
         members = {member.card.encoder.digest: member for member in pipeline.members}
         streams = {key: self._features(member, items, device) for key, member in members.items()}
-        for batch in itertools.batched(items, self._config.batch_size):
+        for batch in itertools.batched(items, self._config.clips_at_once(device)):
             read = {key: [torch.from_numpy(next(stream)) for _ in batch] for key, stream in streams.items()}
             features = [read[member.card.encoder.digest] for member in pipeline.members]
             for member, matrices in zip(pipeline.members, features, strict=True):
@@ -110,12 +111,13 @@ class Decoding(Dump[Audio]):
 
     def _features(self, member: "TrainedModel", items: Sequence[Audio], device: str) -> Iterator[Matrix]:
         """From the lossless dump of this very encoder if there is one. Running the encoder gives the same."""
-        card = member.card.encoder
+        card, precision = member.card.encoder, self._config.precision
         for workspace in (model.experiment.workspace for model in self._source.models):
             is_its_own = workspace.encoder.is_current() and workspace.encoder.card.digest == card.digest
-            if is_its_own and not (dump := workspace.features(self._set, lossless=True)).missing:
+            is_as_precise = workspace.config.feats_precision == precision or workspace.config.extracted
+            if is_its_own and is_as_precise and not (dump := workspace.features(self._set, lossless=True)).missing:
                 return (dump.features[clip.id].read() for clip in items)
         clips = self._workspace.recorded(self._set, card.sample_rate).clips
         return encode_clips(
-            member.encoder, [clips[clip.id] for clip in items], device, self._workspace.clips(self._set)
+            member.encoder, [clips[clip.id] for clip in items], device, precision, self._workspace.clips(self._set)
         )

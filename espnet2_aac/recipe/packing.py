@@ -48,6 +48,7 @@ class Packing(Stamped):
         conf = {key: getattr(config, key) for key in ("method", "fluency", "seed", "rerank_conf")}
         conf |= {key: asdict(getattr(config, key)) for key in ("sample_conf", "beam_conf")}
         conf |= {"scorers_conf": config.scorers_conf} if config.scorers_conf else {}
+        conf |= {} if config.precision == "fp32" else {"precision": config.precision}
         if config.tune_rerank and config.method == "sample":
             (tuned := Reranking(Reranker(self.experiment), self.experiment.test_sets[0])).require([CAPTIONS_FILE])
             conf["rerank_conf"] = formats.load("ranked", tuned.folder / RERANK_FILE)["weights"]

@@ -193,7 +193,7 @@ class Preflight:
 
     def _check_reranking(self) -> None:
         for card in self._reranking_embedders():
-            if (size := load_embedder(card, "cpu")(["a sound"]).shape[1]) != card.size:
+            if (size := load_embedder(card, "cpu", "fp32")(["a sound"]).shape[1]) != card.size:
                 raise AacError(f"its vectors have {size} values, but the model's audio embeddings have {card.size}")
 
     def _check_llm(self) -> None:

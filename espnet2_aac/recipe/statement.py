@@ -38,6 +38,10 @@ def _of_model(experiment: Experiment, card: ModelCard, set_name: str) -> list[st
     found = paper.departures(card, decoding) if experiment.compare_with_paper else _settings(card, decoding)
     if card.encoder.untrained and any(phase.settings["freeze_encoder"] for phase in card.history[-1:]):
         found.append("The audio encoder is untrained: its weights are random.")
+    if not experiment.compare_with_paper:
+        dumps = {phase.settings.get("feats_precision", "fp32") for phase in card.history} - {"fp32"}
+        found += [f"Trained on dumps that were computed in {precision}." for precision in sorted(dumps)]
+        found += [f"Decoded in {decoding.precision}."] * (decoding.precision != "fp32")
     if decoding.method == "sample" and not decoding.fluency:
         found.append("No fluency filter in reranking.")
     found += [note for phase in card.history for note in phase.notes]

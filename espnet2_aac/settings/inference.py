@@ -7,6 +7,8 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, Po
 
 from espnet2_aac.validation import require, settings
 
+type Precision = Literal["fp32", "bf16", "int8"]
+
 FLUENCY_DETECTOR = "echecker_clotho_audiocaps_base"
 PAPER_WEIGHTS = {"decoder": 0.3, "encoder": 0.7, "consensus": 0.0}
 
@@ -66,11 +68,15 @@ class InferenceConfig:
     fluency: bool = True
     fluency_detector: str = FLUENCY_DETECTOR
     seed: NonNegativeInt = 0
-    batch_size: PositiveInt = 4  # clips decoded together
+    batch_size: PositiveInt | None = None  # clips decoded together; None: what suits the device
+    precision: Precision = "fp32"
 
     def __post_init__(self) -> None:
         for name in self.scorers_conf:
             require(name in self.rerank_conf, f"scorers_conf: {name!r} has no weight in rerank_conf")
+
+    def clips_at_once(self, device: str) -> int:
+        return self.batch_size or (4 if device == "cpu" else 32)
 
     @property
     def search_conf(self) -> SampleConf | BeamConf:

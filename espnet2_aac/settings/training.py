@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from espnet2_aac.config import Conf, merge, read_config
 from espnet2_aac.errors import AacError, closest
+from espnet2_aac.settings.inference import Precision
 from espnet2_aac.settings.init_param import InitParam
 from espnet2_aac.settings.model import Architecture, BartConf, ModelConf, Stream, full_decoder_conf, streams_of
 from espnet2_aac.settings.trainer import TRAINER_KEYS, TrainerOptions
@@ -66,6 +67,7 @@ class TrainConfig:
     freeze_encoder: bool = True
     feats_type: Literal["dumped", "raw", "extracted"] = "dumped"
     feats_bits: Literal[8, 16, 32] = 16  # of the dumped training features
+    feats_precision: Precision = "fp32"  # in which features and caption embeddings are computed for dumps
     fusion: str | None = None  # of several encoders or layers, in place of the downsampler
     fusion_conf: dict[str, Any] = field(default_factory=dict)
     postencoder: str = "conformer"

@@ -44,10 +44,12 @@ def reranking_embedders(members: Sequence[Member], override: str | None) -> list
     return [reranking_embedder(member.card.embedder, override) for member in members]
 
 
-def load_embedder(card: EmbedderCard, device: str) -> Embedder:
+def load_embedder(card: EmbedderCard, device: str, precision: str) -> Embedder:
     if card.local_files:
         raise AacError(f"the model's embedder was a local folder ({card.conf}); give --embedder {card.name}=FOLDER")
-    return _shared(lambda: EMBEDDERS.build(card.name, card.conf, device), card.name, signature(card.conf), device)
+    return _shared(
+        lambda: EMBEDDERS.build(card.name, card.conf, device), device, precision, card.name, signature(card.conf)
+    )
 
 
 def load_scorer(name: str, conf: Conf, device: str) -> Any:
@@ -59,7 +61,7 @@ def load_detector(config: InferenceConfig, device: str) -> FluencyDetector | Non
         return None
     try:
         name = config.fluency_detector
-        return _shared(lambda: FluencyDetector(name, device), detector_path(name), device)
+        return _shared(lambda: FluencyDetector(name, device), device, config.precision, detector_path(name))
     except AacError as error:
         raise AacError(f"{error}; or do without: --no-fluency, or 'fluency: false' in a decoding config") from error
 
@@ -83,8 +85,10 @@ class _OneAtATime:
 _IN_USE: WeakValueDictionary[str, _OneAtATime] = WeakValueDictionary()
 
 
-def _shared(load: Callable[[], Any], *key: object) -> Any:
+def _shared(load: Callable[[], Any], device: str, precision: str, *identity: object) -> Any:
     """Ensembles and the ablation rerank for several models at once, and one copy of INSTRUCTOR-XL takes 5 GB."""
-    if (loaded := _IN_USE.get(digest(*key))) is None:
-        _IN_USE[digest(*key)] = loaded = _OneAtATime(load())
+    from espnet2_aac.arithmetic import Arithmetic
+
+    if (loaded := _IN_USE.get(key := digest(device, precision, *identity))) is None:
+        _IN_USE[key] = loaded = _OneAtATime(Arithmetic(precision, device, packs=False).wrap(load()))
     return loaded

@@ -6,6 +6,7 @@ import torch
 from espnet2.train.abs_espnet_model import AbsESPnetModel
 from torch import Tensor, nn
 
+from espnet2_aac.arithmetic import Arithmetic
 from espnet2_aac.decode.beam import beam_search
 from espnet2_aac.encoders.base import takes_augment
 from espnet2_aac.errors import AacError, listing
@@ -82,6 +83,7 @@ class ESPnetAACModel(AbsESPnetModel):
             if self.training:
                 speech, lengths = self.augmenter.waves(speech, lengths, encoder.sample_rate)  # type: ignore[arg-type]
                 options = {"augment": self.augmenter.spectrogram} if self.augmenter.functions["spectrogram"] else {}
-            with torch.set_grad_enabled(torch.is_grad_enabled() and self.encoder is not None):
+            arithmetic = Arithmetic("fp32", speech.device.type, packs=False)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and self.encoder is not None), arithmetic:
                 speech, lengths, *_ = encoder.to(speech.device)(speech, lengths, **options)
         return self.augmenter.tokens(speech, lengths, self._bands) if self.training else (speech, lengths)

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from espnet2_aac.arithmetic import Arithmetic
 from espnet2_aac.config import Conf
 from espnet2_aac.decode.hypothesis import TokenSequence
 from espnet2_aac.decode.sampling import sample
@@ -88,9 +89,10 @@ class Reward:
         longest = min(own.max_length, decoder.max_tokens or own.max_length)
         conf = SampleConf(candidates=own.samples, temperature=own.temperature, top_p=1.0, max_length=longest)
         seeds, was_training = torch.randint(2**62, (len(memory),)).tolist(), decoder.training
+        arithmetic = Arithmetic("fp32", memory.device.type, packs=False)
         decoder.eval()
         try:
-            with torch.no_grad(), torch.autocast(memory.device.type, enabled=False):
+            with torch.no_grad(), torch.autocast(memory.device.type, enabled=False), arithmetic:
                 return sample(decoder.start(Encoded(memory, encoded.lengths, None)), conf, seeds)
         finally:
             decoder.train(was_training)

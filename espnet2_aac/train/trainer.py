@@ -18,6 +18,7 @@ from espnet2.train.reporter import Reporter, aggregate
 from espnet2.train.trainer import Trainer, TrainerOptions
 from torch.nn.parallel import DistributedDataParallel
 
+from espnet2_aac.arithmetic import Arithmetic
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio import formats
 from espnet2_aac.fileio.atomic import atomic_open, link
@@ -102,7 +103,8 @@ class AACTrainer(Trainer):
 
         captions = ValidationCaptions(run.valid_examples, caption)
         batches = captions.passing(iterator, every_clip=scores) if scores or shows else iterator
-        super().validate_one_epoch(model=model, iterator=batches, **arguments)
+        with Arithmetic("fp32", "cuda" if options.ngpu else "cpu", packs=False):
+            super().validate_one_epoch(model=model, iterator=batches, **arguments)
         if scores:
             reporter.register({CIDER_D: captions.cider_d(arguments["distributed_option"].distributed)})
             reporter.next()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from espnet2_aac.kernels import linear
+from espnet2_aac.kernels import fp32_product
 
 
 @dataclass(frozen=True)
@@ -55,5 +55,16 @@ def matmul_rate(device):
     """The best fp32 FLOP/s that either of PyTorch's kernels reaches on a large square product."""
     size = 2048 if device == "cpu" else 8192
     x = torch.randn(size, size, device=device)
-    kernels = [lambda: x @ x, lambda: linear(x, x, None)]
+    packed = fp32_product(x, True)
+    kernels = [lambda: x @ x, lambda: packed(x, None)]
     return 2 * size**3 / min(once(kernel, device).seconds for kernel in kernels * 4)
+
+
+def describe(device):
+    if device != "cpu":
+        return torch.cuda.get_device_name(device)
+    has = torch.cpu.get_capabilities()
+    found = [
+        name for name in ("avx2", "avx512_f", "avx512_bf16", "avx512_vnni", "amx_bf16", "amx_int8") if has.get(name)
+    ]
+    return f"{has.get('cpu_name')} ({', '.join(found)}), {torch.get_num_threads()} threads"

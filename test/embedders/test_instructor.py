@@ -25,7 +25,9 @@ def test_equals_sentence_transformers_with_the_prompt_left_out_of_the_mean(tmp_p
     np.testing.assert_allclose(
         EMBEDDERS.build("instructor", {"model": str(tmp_path)}, device)(CAPTIONS), expected, atol=1e-5
     )
-    local_copy = load_embedder(reranking_embedder(EmbedderCard("instructor", {}, 24), f"instructor={tmp_path}"), device)
+    local_copy = load_embedder(
+        reranking_embedder(EmbedderCard("instructor", {}, 24), f"instructor={tmp_path}"), device, "fp32"
+    )
     np.testing.assert_allclose(local_copy(CAPTIONS), expected, atol=1e-5)
     assert np.abs(with_prompt - expected).max() > 1e-2
 
