@@ -1,4 +1,4 @@
-"""Ours against the stock stack, at the paper's size, in fp32, on a 22.5 s clip: python -m test.benchmarks.speed
+"""Ours against the stock stack, at the paper's size, on a 22.5 s clip: python -m test.benchmarks.speed
 
 The weights are random, which is our worst case: samples share almost no prefix, and none ends early.
 Both sides generate 29 tokens, beam search too.
@@ -8,12 +8,15 @@ import argparse
 import copy
 import importlib.util
 import tempfile
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from transformers.modeling_outputs import BaseModelOutput
 
+from espnet2_aac.arithmetic import Arithmetic
 from espnet2_aac.bin.command import command
 from espnet2_aac.decode.rerank import rerank, with_scores
 from espnet2_aac.decode.sampling import sample
@@ -28,7 +31,9 @@ from espnet2_aac.settings.inference import PAPER_WEIGHTS, BeamConf, InferenceCon
 from espnet2_aac.settings.model import Architecture
 from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.tokenizer import CaptionTokenizer
-from test.benchmarks.measure import in_turn, matmul_rate
+from espnet2_aac.text import normalize_caption
+from test.benchmarks.instructor_xl import random_instructor_xl
+from test.benchmarks.measure import describe, in_turn, matmul_rate
 from test.support import stock
 
 SAMPLES, TOKENS, STEPS, WIDTH = 360_000, 1120, 373, 768
@@ -41,16 +46,26 @@ class Skipped(Exception):
     pass
 
 
-class Benchmark:
-    """Each row returns ours, then the stock functions by name, then the arithmetic that ours needs."""
+@dataclass
+class Task:
+    ours: dict  # functions by precision
+    theirs: dict  # functions by name
+    flop: float | None = None  # that ours needs
 
+
+class Benchmark:
     def __init__(self, device, scratch):
         torch.manual_seed(0)
         self.device, self.scratch = device, scratch
         self.model = CaptionModel(Architecture(embedding_size=384)).to(device).eval()
         self.bart = stock.stock_bart(self.model)
         self.wave = 0.1 * torch.randn(SAMPLES, device=device)
-        self._beats = None
+        self._beats, self.notes = None, []
+        precisions = ["fp32", "bf16", "int8"][: 3 if device == "cpu" else 2]
+        self.arithmetics = {precision: Arithmetic(precision, device) for precision in precisions}
+
+    def in_each_precision(self, function):
+        return {precision: arithmetic.wrap(function) for precision, arithmetic in self.arithmetics.items()}
 
     def beats_pair(self):
         if importlib.util.find_spec("espnet2") is None:
@@ -64,10 +79,10 @@ class Benchmark:
     def stock_features(self, clips=1):
         return self.beats_pair()[1](*pad([self.wave] * clips))[:2]
 
-    def stock_sample_and_score(self, memory):
-        sequences = stock.stock_sample(self.bart, memory, SAMPLING)
+    def stock_sample_and_score(self, bart, memory):
+        sequences = stock.stock_sample(bart, memory, SAMPLING)
         assert sequences.shape == (50, 30)
-        return sequences, stock.stock_log_probs(self.bart, memory, sequences)
+        return sequences, stock.stock_log_probs(bart, memory, sequences)
 
     def sampling(self):
         encoded = self.model.encode(*pad([torch.randn(TOKENS, WIDTH, device=self.device)]))
@@ -76,43 +91,61 @@ class Benchmark:
             [sequences] = sample(self.model.decoder.start(encoded), SAMPLING, [0])
             assert [len(sequence.tokens) for sequence in sequences] == [29] * 50
 
-        return ours, {"transformers": lambda: self.stock_sample_and_score(encoded.memory)}, SAMPLING_FLOP
+        theirs = {"transformers": lambda: self.stock_sample_and_score(self.bart, encoded.memory)}
+        return Task(self.in_each_precision(ours), theirs, SAMPLING_FLOP)
 
     def beats(self):
         encoder = self.beats_pair()[0]
-        return lambda: extract_features(encoder, [self.wave]), {"ESPnet's BEATs": self.stock_features}, BEATS_FLOP
+        ours = self.in_each_precision(lambda: extract_features(encoder, [self.wave]))
+        exact = ours["fp32"]()[0]
+        for precision in list(ours)[1:]:
+            least = F.cosine_similarity(ours[precision]()[0], exact).min()
+            self.notes.append(f"BEATs in {precision}: the least cosine of a token with fp32's is {least:.5f}.")
+        return Task(ours, {"ESPnet's BEATs": self.stock_features}, BEATS_FLOP)
 
     def caption(self):
+        return self._caption(lambda: EMBEDDERS.build("sentence_transformers", {}, self.device), with_beam=True)
+
+    def caption_xl(self):
+        return self._caption(lambda: random_instructor_xl(self.scratch, 384, self.device), with_beam=False)
+
+    def _caption(self, load_embedder, with_beam):
         encoder = self.beats_pair()[0]
         try:
-            tokenizer = CaptionTokenizer.from_pretrained(TrainConfig.tokenizer)
-            embed = EMBEDDERS.build("sentence_transformers", {}, self.device)
+            tokenizer, embed = CaptionTokenizer.from_pretrained(TrainConfig.tokenizer), load_embedder()
         except AacError as error:
             raise Skipped(str(error)) from error
+        in_bf16 = copy.deepcopy(self.bart).bfloat16(), stock.embedder_in_bf16(embed)
 
-        def ours():
-            features = extract_features(encoder, [self.wave])
-            [nbest] = search(
-                [self.model], tokenizer.decode, [features], ["clip"], InferenceConfig(sample_conf=SAMPLING)
-            )
+        def ours(arithmetic, embed):
+            with arithmetic:
+                features, config = extract_features(encoder, [self.wave]), InferenceConfig(sample_conf=SAMPLING)
+                [nbest] = search([self.model], tokenizer.decode, [features], ["clip"], config)
+            clip = Candidates(nbest.hypotheses, nbest.audio_embedding, None)
             scores = {
-                "decoder": [[hypothesis.log_prob for hypothesis in nbest.hypotheses]],
-                "encoder": EncoderScore([(embed, 384)]).batch(
-                    [Candidates(nbest.hypotheses, nbest.audio_embedding, None)]
-                ),
+                "decoder": [[h.log_prob for h in clip.hypotheses]],
+                "encoder": EncoderScore([(embed, 384)]).batch([clip]),
             }
             rerank(with_scores([nbest.hypotheses], scores), PAPER_WEIGHTS, None)
 
-        def stock_sampling():
-            encoded = self.model.encode(*self.stock_features())  # transformers' own Conformer
-            sequences, log_probs = self.stock_sample_and_score(encoded.memory)
-            vectors = torch.from_numpy(embed([tokenizer.decode(row) for row in sequences.tolist()])).to(self.device)
+        def stock_sampling(bart, embed):
+            with torch.autocast(self.device, torch.bfloat16, enabled=bart.dtype == torch.bfloat16):
+                encoded = self.model.encode(*self.stock_features())  # transformers' own Conformer
+                sequences, log_probs = self.stock_sample_and_score(bart, encoded.memory.to(bart.dtype))
+                texts = [normalize_caption(tokenizer.decode(row)) for row in sequences.tolist()]
+                vectors = torch.from_numpy(embed(texts)).to(self.device)
             (0.3 * log_probs + 0.7 * F.cosine_similarity(encoded.embedding, vectors)).argmax()
 
         def stock_beam():
             assert len(stock.stock_beam(self.bart, self.model.encode(*self.stock_features()).memory, BEAM)) == 30
 
-        return ours, {"stock, sampling": stock_sampling, "stock, beam of 4": stock_beam}, None
+        embedders = {name: Arithmetic(name, self.device, packs=False).wrap(embed) for name in self.arithmetics}
+        for own in embedders.values():
+            own(["a sound"])  # packs its weights
+        theirs = {"stock, sampling": partial(stock_sampling, self.bart, embed)}
+        theirs["stock in bf16, sampling"] = partial(stock_sampling, *in_bf16)
+        theirs |= {"stock, beam of 4": stock_beam} if with_beam else {}
+        return Task({name: partial(ours, self.arithmetics[name], own) for name, own in embedders.items()}, theirs)
 
     def update(self):
         encoder, config = self.beats_pair()[0], TrainConfig.from_conf({}, "the defaults")
@@ -153,13 +186,14 @@ class Benchmark:
             loss = bart(encoder_outputs=BaseModelOutput(last_hidden_state=encoded.memory), labels=labels).loss
             step(loss + info_nce(encoded.embedding, embeddings, 0.5), optimizers[1])
 
-        return ours, {"stock, encoder in the loop": theirs}, None
+        return Task({"fp32": ours}, {"stock, encoder in the loop": theirs})
 
 
 ROWS = {
     "sampling": "Sampling 50 captions and scoring them",
     "beats": "BEATs features",
-    "caption": "Audio to reranked caption",
+    "caption": "Audio to reranked caption, with MiniLM",
+    "caption_xl": "Audio to reranked caption, with an embedder of INSTRUCTOR-XL's size",
     "update": "A training update, 4 clips",
 }
 
@@ -174,28 +208,33 @@ def main():
     args = parser.parse_args()
     torch.backends.cudnn.allow_tf32 = False
     rate = matmul_rate(args.device)
-    print(f"{args.device}, {torch.get_num_threads()} threads, {rate / 1e9:.0f} GFLOP/s in matrix products\n")
+    print(f"{describe(args.device)}, {rate / 1e9:.0f} GFLOP/s in matrix products\n")
     print(
-        "| Task | Against | Ours | Theirs | Ratio | Peak memory, ours / theirs | Share of that rate |\n"
-        + "|---" * 7
+        "| Task | Against | Theirs | Ours, and how many times as fast | Peak MB in fp32, ours / theirs |\n"
+        + "|---" * 5
         + "|"
     )
     with tempfile.TemporaryDirectory() as scratch:
         benchmark = Benchmark(args.device, Path(scratch))
         for name in (name for name in ROWS if name in args.rows):
             try:
-                ours, others, flop = getattr(benchmark, name)()
+                print_rows(ROWS[name], getattr(benchmark, name)(), args, rate, benchmark.notes)
             except Skipped as reason:
                 print(f"| {ROWS[name]} | skipped: {reason} |")
-                continue
-            own, *costs = in_turn([ours, *others.values()], args.device, args.rounds)
-            share = f"{flop / own.seconds / rate:.0%}" if flop else ""
-            for against, cost in zip(others, costs, strict=True):
-                times = f"{own.seconds:.2f} s | {cost.seconds:.2f} s | {cost.seconds / own.seconds:.2f}×"
-                print(
-                    f"| {ROWS[name]} | {against} | {times} | {own.megabytes:.0f} / {cost.megabytes:.0f} MB | {share} |",
-                    flush=True,
-                )
+        print("", *benchmark.notes, sep="\n")
+
+
+def print_rows(title, task, args, rate, notes):
+    costs = in_turn([*task.ours.values(), *task.theirs.values()], args.device, args.rounds)
+    ours = dict(zip(task.ours, costs, strict=False))
+    for against, cost in zip(task.theirs, costs[len(ours) :], strict=True):
+        times = "; ".join(
+            f"{name} {own.seconds:.2f} s, {cost.seconds / own.seconds:.1f}×" for name, own in ours.items()
+        )
+        memory = f"{ours['fp32'].megabytes:.0f} / {cost.megabytes:.0f}"
+        print(f"| {title} | {against} | {cost.seconds:.2f} s | {times} | {memory} |", flush=True)
+    if task.flop:
+        notes.append(f"{title}: in fp32, {task.flop / ours['fp32'].seconds / rate:.0%} of that rate.")
 
 
 if __name__ == "__main__":

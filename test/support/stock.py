@@ -1,5 +1,7 @@
 """The plain computation, from transformers and ESPnet, with our weights. The oracle and the benchmark's baseline."""
 
+import copy
+
 import torch
 from transformers import BartConfig, BartForConditionalGeneration
 from transformers.modeling_outputs import BaseModelOutput
@@ -66,3 +68,10 @@ def espnet_beats(path, layer=10, **sizes):
         state = {key.replace(f"parametrizations.weight.{new}", old): value for key, value in state.items()}
     torch.save({"cfg": cfg, "model": state}, path)
     return encoder
+
+
+def embedder_in_bf16(embed):
+    """A copy of a built-in embedder, with its transformer's weights in bf16."""
+    embed = copy.deepcopy(embed)
+    (embed._model if hasattr(embed, "_model") else embed._encoder.auto_model).bfloat16()
+    return embed
