@@ -29,12 +29,21 @@ class Decoder(nn.Module, ABC):
         return _Rerunning(self, encoded)
 
     def teacher_force(
-        self, memory: Tensor, memory_lengths: Tensor, targets: Tensor, target_lengths: Tensor
+        self,
+        memory: Tensor,
+        memory_lengths: Tensor,
+        targets: Tensor,
+        target_lengths: Tensor,
+        starts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """For padded `targets` (B, L) that end in EOS: logits (ΣL, vocabulary) and targets (ΣL,) of the real tokens."""
+        """For padded `targets` (B, L) that end in EOS: logits (ΣL, vocabulary) and targets (ΣL,) of the real tokens.
+
+        `starts` (B,) are the tokens that come before them, by default EOS.
+        """
         if targets.size(1) > (self.max_tokens or targets.size(1)):
             raise AacError(f"a caption has {targets.size(1)} tokens; raise max_tokens in decoder_conf to that")
-        inputs = torch.cat([torch.full_like(targets[:, :1], self.vocabulary.eos_id), targets[:, :-1]], dim=1)
+        first = torch.full_like(targets[:, :1], self.vocabulary.eos_id) if starts is None else starts[:, None]
+        inputs = torch.cat([first, targets[:, :-1]], dim=1)
         real = length_mask(target_lengths, targets.size(1))
         return self._logits_at(real, memory, memory_lengths, inputs), targets[real]
 

@@ -102,7 +102,8 @@ class LanguageModel(Decoder):
     def embed(self, tokens: Tensor, from_start: bool) -> Tensor:
         """The prompt's last token stands in for the start token, which is EOS and so would tell the model to forget."""
         if from_start:
-            tokens = torch.cat([self.prompt[-1:].expand(len(tokens), 1), tokens[:, 1:]], dim=1)
+            first = torch.where(tokens[:, :1] == self.vocabulary.eos_id, self.prompt[-1], tokens[:, :1])
+            tokens = torch.cat([first, tokens[:, 1:]], dim=1)
         return self._embedding(tokens)
 
     def run(self, inputs: Tensor, mask: Tensor, positions: Tensor, wanted: int, **options: Any) -> Tensor:

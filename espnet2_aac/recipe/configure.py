@@ -34,7 +34,7 @@ def configure(options: Mapping[str, str]) -> Experiment:
     pretrain = TrainConfig.from_conf(pretrain_conf, pretrain_where)
 
     changes, finetune_where = _later_phase(options, "finetune")
-    not_inherited: Conf = {"epoch_clips": None, "set_weights": {}}
+    not_inherited: Conf = {"epoch_clips": None, "set_weights": {}, "own_start_token": []}
     not_inherited |= {} if options["pretrained_model"] else {"init_param": []}
     finetune = TrainConfig.from_conf(merge(pretrain_conf | not_inherited, changes), finetune_where)
 

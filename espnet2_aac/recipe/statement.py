@@ -83,7 +83,7 @@ def _phase(phase: PhaseCard) -> str:
     data = " and ".join([*phase.sets, *[f"{phase.mixups:,} mix-ups"] * bool(phase.mixups)])
     shown = {key: conf[key] for key in ("max_epoch", "batch_size", "accum_grad", "optim_conf", "seed", "feats_type")}
     shown |= {key: conf[key] for key in ("losses", "augmentations", "init_param") if conf[key]}
-    shown |= {key: conf[key] for key in ("set_weights", "start_from") if conf.get(key)}
+    shown |= {key: conf[key] for key in ("set_weights", "own_start_token", "start_from") if conf.get(key)}
     return f"{_named(f'The phase {phase.name}: {phase.updates:,} updates on {data}', shown)}."
 
 

@@ -20,6 +20,7 @@ from espnet2_aac.recipe.training_record import TrainingRecord, changes, config_r
 from espnet2_aac.store.locate import model_digest
 from espnet2_aac.train import AUGMENTATIONS
 from espnet2_aac.train.mixture import MIXUPS, check_set_weights
+from espnet2_aac.train.start_tokens import check_own_start
 from espnet2_aac.train.model_files import MODEL_FILES, model_files
 from espnet2_aac.train.progress import PROGRESS_FILE
 from espnet2_aac.train.run import TrainingRun
@@ -63,7 +64,9 @@ class Training(Output):
     def check_config(self) -> None:
         """The part of the check that needs no data, so that it can come before any stage."""
         self._check_checkpoint_names()
-        check_set_weights(self.phase.config.set_weights, [*self.phase.sets, *[MIXUPS] * self.phase.with_mixups])
+        sets = [*self.phase.sets, *[MIXUPS] * self.phase.with_mixups]
+        check_set_weights(self.phase.config.set_weights, sets)
+        check_own_start(self.phase.config.own_start_token, sets)
         if recorded := read_record(self.folder):
             self._refuse_changes(recorded, TrainingRecord(self._config, recorded.inputs))
 

@@ -89,6 +89,7 @@ class TrainConfig:
     init_param: list[str] = field(default_factory=list)  # as ESPnet's: MODEL:FROM:TO:EXCLUDED
     epoch_clips: PositiveInt | None = None  # None: an epoch visits each clip once
     set_weights: dict[str, PositiveFloat] = field(default_factory=dict)  # each set's share of an epoch
+    own_start_token: list[str] = field(default_factory=list)  # sets whose wording decoding is not to take on
     trainer: TrainerOptions = field(default_factory=TrainerOptions)
 
     def __post_init__(self) -> None:
@@ -160,11 +161,8 @@ class TrainConfig:
                 raise AacError(f"{where}: unknown key {key!r}{closest(str(key), known)}")
         trainer = TrainerOptions.from_conf({key: conf[key] for key in TRAINER_KEYS if key in conf}, where)
         own = {key: conf[key] for key in cls.own_keys() if key in conf}
-        for key in own.keys() & {
-            "augmentations",
-            "init_param",
-            "losses",
-        }:  # one name stands for a list, and a list for weights of 1
+        # One name stands for a list, and a list for weights of 1.
+        for key in own.keys() & {"augmentations", "init_param", "losses", "own_start_token"}:
             names = own[key] if isinstance(own[key], dict | list) else [own[key]] * (str(own[key]).lower() != "none")
             own[key] = dict.fromkeys(map(str, names), 1) if key == "losses" and isinstance(names, list) else names
         if own.get("feats_type") == EXTRACTED != own.get("encoder"):  # the features take that encoder's place

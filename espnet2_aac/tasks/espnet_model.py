@@ -41,13 +41,14 @@ class ESPnetAACModel(AbsESPnetModel):
         references: Sequence[Sequence[str]] = (),
         embedding: Tensor | None = None,
         utt_id: Sequence[str] = (),
+        starts: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor], Tensor]:
         """The arguments are those of `collate`."""
         encoded = self.model.encode(*self._features(speech, speech_lengths))
         memory, lengths = encoded.memory, encoded.lengths
         if len(text) > len(speech):
             memory, lengths = memory[text_clip], lengths[text_clip]
-        logits, targets = self.model.decoder.teacher_force(memory, lengths, text, text_lengths)
+        logits, targets = self.model.decoder.teacher_force(memory, lengths, text, text_lengths, starts)
         forward = Forward(self.model, encoded, logits, targets, text_lengths, text_clip, embedding, references)
         losses = self.objective(forward)
         if not losses["loss"].isfinite():

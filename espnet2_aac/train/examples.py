@@ -24,6 +24,7 @@ class Example:
     digest: str  # of its audio
     source: Source
     mixed_with: Audio | None = None
+    start: int | None = None  # the decoder's first token, where sets differ in it
 
     def read(self, rng: np.random.Generator | None) -> dict[str, Any]:
         """`speech`, `text` and `references`. With `rng`, as in training, one caption and a fresh mixture."""
@@ -31,7 +32,7 @@ class Example:
         if self.mixed_with is not None:
             speech = mix_waves(speech, self.mixed_with.read(), rng or np.random.default_rng(0))
         text = self.captions if rng is None else (self.captions[rng.integers(len(self.captions))],)
-        return {"speech": speech, "text": text, "references": self.captions}
+        return {"speech": speech, "text": text, "references": self.captions, "start": self.start}
 
 
 def collect_examples(workspace: Workspace, sets: Sequence[str]) -> list[Example]:

@@ -20,7 +20,7 @@ def preprocess(
 ) -> dict[str, Any]:
     """Captions become tokens. The InfoNCE target is the embedding of the first, the drawn one in training."""
     processed = {"speech": data["speech"], "text": [tokenizer.encode(caption) for caption in data["text"]]}
-    processed["references"] = data["references"]
+    processed |= {"references": data["references"], "start": data["start"]}
     if embeddings is not None:
         processed["embedding"] = embeddings[normalize_caption(data["text"][0])]
     return processed
@@ -38,6 +38,8 @@ def collate(pad_id: int, items: Sequence[Item]) -> Batch:
         "text_clip": torch.tensor([clip for clip, (_, data) in enumerate(items) for _ in data["text"]]),
         "references": [data["references"] for _, data in items],
     }
+    if items[0][1].get("start") is not None:
+        batch["starts"] = torch.tensor([data["start"] for _, data in items for _ in data["text"]])
     if "embedding" in items[0][1]:
         batch["embedding"] = torch.from_numpy(np.stack([data["embedding"] for _, data in items]))
     return [uid for uid, _ in items], batch

@@ -1,7 +1,7 @@
 """One phase of training, resolved: all that the trainer is given."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from espnet2_aac.store.locate import locate_model
 from espnet2_aac.train.batches import EpochPlan
 from espnet2_aac.train.examples import Example, collect_examples
 from espnet2_aac.train.mixture import MIXUPS, Mixture, check_set_weights
+from espnet2_aac.train.start_tokens import check_own_start, start_tokens
 
 if TYPE_CHECKING:
     from espnet2_aac.store.tokenizer import CaptionTokenizer
@@ -33,7 +34,15 @@ class TrainingRun:
 
     @cached_property
     def train_examples(self) -> list[Example]:
-        return collect_examples(self.workspace, self.train_sets)
+        if not (own := self.config.own_start_token):
+            return collect_examples(self.workspace, self.train_sets)
+        check_own_start(own, self._set_names)
+        starts = start_tokens(own, self.tokenizer, self.workspace.all_captions([*self.train_sets, self.valid_set]))
+        return [
+            replace(example, start=starts.get(name, self.tokenizer.eos_id))
+            for name, folder in zip(self._set_names, self.train_sets, strict=True)
+            for example in collect_examples(self.workspace, [folder])
+        ]
 
     @cached_property
     def valid_examples(self) -> list[Example]:
@@ -82,11 +91,15 @@ class TrainingRun:
         clips, options = self.config.epoch_clips or len(self.train_examples), self.config.trainer
         return EpochPlan(clips, options.batch_size, options.accum_grad, devices, self._mixture)
 
+    @property
+    def _set_names(self) -> list[str]:
+        """As a config knows them."""
+        return [MIXUPS if is_mixup_dir(self.workspace.data(name)) else name for name in self.train_sets]
+
     @cached_property
     def _mixture(self) -> Mixture | None:
         if not (weights := self.config.set_weights):
             return None
-        names = [MIXUPS if is_mixup_dir(self.workspace.data(name)) else name for name in self.train_sets]
-        check_set_weights(weights, names)
+        check_set_weights(weights, names := self._set_names)
         sizes = [len(collect_examples(self.workspace, [name])) for name in self.train_sets]
         return Mixture(sizes, [weights[name] for name in names])
