@@ -9,7 +9,7 @@ from espnet2_aac.settings.inference import BeamConf
 from espnet2_aac.store.load import load_model
 from espnet2_aac.train.start_tokens import start_tokens
 
-WORDINGS = {"plain": "a tone beeps and then a siren", "other": "then noise and a tone"}
+WORDINGS = {"plain": "a siren rises and falls", "other": "then a siren is wailing loudly"}
 
 
 def test_the_start_token_decides_the_wording(work):
