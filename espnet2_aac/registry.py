@@ -69,10 +69,11 @@ class Registry:
         source = inspect.getsourcefile(self.get_class(name))
         return hashlib.sha256(Path(source).read_bytes()).hexdigest()[:16] if source else None
 
-    def require_installed(self, name: str, source: object) -> None:
-        """Refuse a name from a model file that would import code of the file's choosing."""
-        if ":" in name and name not in self.table().values():
-            raise AacError(
-                f"{source}: the model's {self.kind} is {name!r}, neither a built-in nor an installed entry "
-                "point. If you trust the model, allow that import with --allow-import (allow_import=True)"
-            )
+    def package(self, name: str) -> str | None:
+        """The installed distribution that a plug-in comes from."""
+        from importlib.metadata import entry_points, packages_distributions
+
+        for point in entry_points(group=f"espnet2_aac.{self.group}"):
+            if name in (point.name, point.value) and point.dist:
+                return point.dist.name
+        return next(iter(packages_distributions().get(name.partition(":")[0].partition(".")[0], ())), None)

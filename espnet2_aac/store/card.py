@@ -61,6 +61,7 @@ class ModelCard:
     history: tuple[PhaseCard, ...] = ()
     departures: tuple[str, ...] = ()  # from the paper, in phases of version 1, which kept sentences and no history
     inference: dict[str, Any] = field(default_factory=dict)  # the decoding settings that it was packed with
+    packages: dict[str, str] = field(default_factory=dict)  # that its plug-ins came from when it was packed
 
     @property
     def max_seconds(self) -> float:

@@ -1,31 +1,26 @@
 """Opening a model of any kind. Nothing in a model's files is run as code."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from espnet2_aac.decode import SCORERS
-from espnet2_aac.embedders import EMBEDDERS
-from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.weights import State, load_checkpoint, load_strictly, state_from_bytes, with_prefix
-from espnet2_aac.model import DECODERS, FUSIONS, POSTENCODERS
 from espnet2_aac.model.caption_model import CaptionModel
-from espnet2_aac.settings.model import RELEASE_FILES, streams_of
+from espnet2_aac.settings.model import RELEASE_FILES
 from espnet2_aac.store.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard, parse_card
 from espnet2_aac.store.encoder import encoder_digest, encoder_state, restore_encoder
 from espnet2_aac.store.files import Read, readers
 from espnet2_aac.store.locate import locate_model
 from espnet2_aac.store.members import member_names, require_fit
+from espnet2_aac.store.plug_ins import Allowed, require_trusted
 from espnet2_aac.store.release import load_release
 from espnet2_aac.store.shapes import require_encoder_shapes, require_model_shapes
 from espnet2_aac.store.tokenizer import CaptionTokenizer
 from espnet2_aac.store.trained import TrainedModel
-
-type Allowed = bool | Collection[str]  # every `module:Class` name in the model, or only these
 
 _PARTS = ("model.", "encoder.", "objective.")
 
@@ -68,29 +63,13 @@ def _only_reader(path: Path) -> Read:
 
 
 def _load(path: Path, read: Read, allow_import: Allowed) -> TrainedModel:
-    card = _trusted(parse_card(*read(CARD_FILE)), path, allow_import)
+    require_trusted(card := parse_card(*read(CARD_FILE)), path, allow_import)
     if path.suffix == ".pth":
         checkpoint: Any = load_checkpoint(path)
         state = checkpoint.get("model", checkpoint)  # checkpoint.pth holds the optimiser too
     else:
         state = state_from_bytes(*read(path.name if path.suffix == ".safetensors" else WEIGHTS_FILE))
     return _assemble(card, state, read, path)
-
-
-def _trusted(card: ModelCard, where: Path, allow_import: Allowed) -> ModelCard:
-    architecture, weights = card.architecture, card.inference.get("rerank_conf")
-    named = [
-        *((ENCODERS, stream.encoder) for stream in streams_of(card.encoder.name, card.encoder.conf)),
-        *([(FUSIONS, architecture.fusion.name)] if architecture.fusion else []),
-        (POSTENCODERS, architecture.postencoder),
-        (DECODERS, architecture.decoder),
-        *([(EMBEDDERS, card.embedder.name)] if card.embedder else []),
-        *((SCORERS, name) for name in (weights if isinstance(weights, dict) else ())),
-    ]
-    for registry, name in named:
-        if allow_import is not True and name not in (allow_import or ()):
-            registry.require_installed(name, where)
-    return card
 
 
 def _assemble(card: ModelCard, state: State, read: Read, where: Path) -> TrainedModel:

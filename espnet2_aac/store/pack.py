@@ -17,6 +17,7 @@ from espnet2_aac.fileio.weights import state_to_bytes
 from espnet2_aac.settings.model import streams_of
 from espnet2_aac.store.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard
 from espnet2_aac.store.files import ENSEMBLE_FILE, EnsembleIndex
+from espnet2_aac.store.plug_ins import packages
 from espnet2_aac.store.trained import TrainedModel
 
 type _Files = Iterator[tuple[str, bytes]]
@@ -48,6 +49,7 @@ def _as_ensemble(members: Sequence[_Files]) -> _Files:
 
 def _portable(card: ModelCard, inference: Conf) -> ModelCard:
     card = replace(card, inference=inference)
+    card = replace(card, packages=packages(card))
     streams, fusion = streams_of(card.encoder.name, card.encoder.conf), card.architecture.fusion
     confs: dict[str, dict[Any, Any]] = {
         "encoder": dict(enumerate(value for stream in streams for value in stream.encoder_conf.values())),
