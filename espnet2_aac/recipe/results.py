@@ -2,7 +2,6 @@
 
 import logging
 import platform
-import re
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ from espnet2_aac.recipe.retrieval import Retrieval
 from espnet2_aac.recipe.scoring import REPORT_FILE, SCORES_FILE, Scoring
 from espnet2_aac.recipe.statement import heading
 from espnet2_aac.scoring.catalog import shown
-from espnet2_aac.scoring.tables import score_table
+from espnet2_aac.scoring.tables import escaped, score_table
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ def write_results(experiment: Experiment) -> str:
     with locked([experiment.folder / ".results.lock"], quiet=True):
         records = current | {folder: record for folder, record in _stored(experiment) if folder not in current}
         sections = [_section(experiment, folder, record, reranker.source.digest) for folder, record in records.items()]
-        write_text(path, "\n\n".join([f"# Results of {_escaped(experiment.tag)}", *sections, _environment()]) + "\n")
+        write_text(path, "\n\n".join([f"# Results of {escaped(experiment.tag)}", *sections, _environment()]) + "\n")
     tables = [
         f"{folder.name}\n\n{_table(experiment, folder, record)}\n- Listen: {folder / REPORT_FILE}"
         for folder, record in current.items()
@@ -79,13 +78,13 @@ def _table(experiment: Experiment, folder: Path, record: Record) -> str:
 def _section(experiment: Experiment, folder: Path, record: Record, own_model: str) -> str:
     system, report = record["system"], quote((folder / REPORT_FILE).relative_to(experiment.folder).as_posix())
     named = system.get("settings", {}).get("inference_aac_model")
-    weights = f"Weights: {_escaped(named) + ', ' if named else ''}{system['model'][:8]}"
+    weights = f"Weights: {escaped(named) + ', ' if named else ''}{system['model'][:8]}"
     weights += "." if system["model"] == own_model else ", which are not those of the last run."
     notes = "\n".join(
-        f"- {_escaped(text)}" for text in system["departures"] + [paper.STANDING] * experiment.compare_with_paper
+        f"- {escaped(text)}" for text in system["departures"] + [paper.STANDING] * experiment.compare_with_paper
     )
     return (
-        f"## {_escaped(folder.name)}, {_escaped(folder.parent.name)}\n\n{_table(experiment, folder, record)}\n"
+        f"## {escaped(folder.name)}, {escaped(folder.parent.name)}\n\n{_table(experiment, folder, record)}\n"
         f"- {weights}\n- [Listen to the clips]({report})\n\n### {heading(experiment)}\n\n{notes}"
     )
 
@@ -108,8 +107,3 @@ def _commit() -> str:
         return "unknown, since this is not a git checkout"
     command = ["git", "-C", str(root), "describe", "--always", "--abbrev=40", "--dirty= with uncommitted changes"]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or "unknown"
-
-
-def _escaped(text: str) -> str:
-    """Names from the user stay text in Markdown."""
-    return re.sub(r"([\\`*<>\[\]])", r"\\\1", text)

@@ -21,8 +21,13 @@ def heading(experiment: Experiment) -> str:
 
 
 def statement(reranker: Reranker, set_name: str) -> list[str]:
+    found = *of_the_model(reranker, set_name), *read_data_notes(reranker.experiment)
+    return list(dict.fromkeys([*found, *remarks_on(reranker.decoding(set_name).audio)]))
+
+
+def of_the_model(reranker: Reranker, *scored_sets: str) -> list[str]:
     experiment, members = reranker.experiment, reranker.source.members
-    own = [_of_model(experiment, member.card, set_name) for member in members]
+    own = [_of_model(experiment, member.card, scored_sets) for member in members]
     found = own[0]
     if len(members) > 1:
         shared = [line for line in own[0] if all(line in lines for lines in own)]
@@ -30,10 +35,10 @@ def statement(reranker: Reranker, set_name: str) -> list[str]:
         for member, lines in zip(members, own, strict=True):
             found += [f"{member.name}: {line}" for line in lines if line not in shared]
         found += shared
-    return list(dict.fromkeys([*found, *read_data_notes(experiment), *remarks_on(reranker.decoding(set_name).audio)]))
+    return found
 
 
-def _of_model(experiment: Experiment, card: ModelCard, set_name: str) -> list[str]:
+def _of_model(experiment: Experiment, card: ModelCard, scored_sets: tuple[str, ...]) -> list[str]:
     decoding = experiment.inference
     found = paper.departures(card, decoding) if experiment.compare_with_paper else _settings(card, decoding)
     if card.encoder.untrained and any(phase.settings["freeze_encoder"] for phase in card.history[-1:]):
@@ -46,7 +51,7 @@ def _of_model(experiment: Experiment, card: ModelCard, set_name: str) -> list[st
         found.append("No fluency filter in reranking.")
     found += [note for phase in card.history for note in phase.notes]
     # A card of version 1 has no history, so the data directories speak for it.
-    for name in *(() if card.history else experiment.training_sets), set_name:
+    for name in *(() if card.history else experiment.training_sets), *scored_sets:
         found += read_notes(experiment.workspace.data(name))
     return found
 

@@ -19,6 +19,7 @@ from espnet2_aac.recipe.packing import Packing
 from espnet2_aac.recipe.reranking import Reranker, Reranking
 from espnet2_aac.recipe.retrieval import Retrieval
 from espnet2_aac.recipe.scoring import Scoring
+from espnet2_aac.recipe.sharing import Sharing
 from espnet2_aac.recipe.training import Training
 
 
@@ -62,6 +63,7 @@ STEPS = {
     "rerank": Step(11, _rerankings),
     "score": Step(12, _scorings),
     "pack": Step(13, lambda e: [Packing(e)]),
+    "share": Step(13, lambda e: [Sharing(e)]),
     "ablation": Step(None, lambda e: [Ablation(e)]),
 }
 

@@ -20,10 +20,10 @@ from espnet2_aac.recipe.training_record import TrainingRecord, changes, config_r
 from espnet2_aac.store.locate import model_digest
 from espnet2_aac.train import AUGMENTATIONS
 from espnet2_aac.train.mixture import MIXUPS, check_set_weights
-from espnet2_aac.train.start_tokens import check_own_start
 from espnet2_aac.train.model_files import MODEL_FILES, model_files
 from espnet2_aac.train.progress import PROGRESS_FILE
 from espnet2_aac.train.run import TrainingRun
+from espnet2_aac.train.start_tokens import check_own_start
 from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, best_checkpoint, is_average, read_summary
 
 logger = logging.getLogger(__name__)

@@ -1,5 +1,6 @@
 """Scores as Markdown tables, which also read well on a terminal."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from espnet2_aac.fileio.formats import Record
@@ -13,6 +14,11 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
     padded = [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in rows]
     padded.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(row)} |" for row in padded)
+
+
+def escaped(text: str) -> str:
+    """Names from the user stay text in Markdown."""
+    return re.sub(r"([\\`*<>\[\]])", r"\\\1", text)
 
 
 def span(name: str, low: float, high: float, sign: str = "") -> str:

@@ -98,6 +98,8 @@ stage12() {
 
 stage13() {
     single "$train_cmd" 0 pack
+    here share
+    echo "To publish it with a model card: hf upload USER/NAME $exp/hub ." >&2
     echo "$exp/model.zip"
 }
 

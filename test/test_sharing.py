@@ -1,0 +1,63 @@
+import json
+import re
+import zipfile
+
+import pytest
+from huggingface_hub import ModelCard
+
+from espnet2_aac import AacError, Captioner
+from test.support import hub, shell, tiny
+from test.support.servers import serve
+
+
+def test_the_card_parses_has_the_scores_and_its_example_runs(work, monkeypatch, capsys):
+    assert work.run("share", "share") == ["share"] and work.run(last="share") == []
+    assert sorted(path.name for path in (work.exp / "hub").iterdir()) == ["README.md", "model.zip"]
+    card, scores = ModelCard.load(work.exp / "hub/README.md"), json.loads((work.decoded / "scores.json").read_text())
+    assert {r.metric_type: r.metric_value for r in card.data.eval_results}["cider_d"] == scores["cider_d"]
+    assert "finetune: synth_train" in card.text and "weights are random" in card.text and "/tmp" not in card.content
+    monkeypatch.chdir(work.exp / "hub")
+    capsys.readouterr()
+    exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], {})
+    assert re.fullmatch(r"[a-z ]+\n", capsys.readouterr().out)
+
+
+def test_a_decoding_that_was_not_scored_claims_no_score(work):
+    work.run("pack", "share", inference_args="--method beam")
+    card = ModelCard.load(work.exp / "hub/README.md")
+    assert not card.data.eval_results and "Not scored." in card.text
+
+
+def test_the_folder_works_by_its_id_on_a_hub(work, tmp_path):
+    work.run("share", "share")
+    clip = tiny.write_noise(tmp_path / "a.wav")
+    expected = Captioner.from_pretrained(work.exp / "model.zip", allow_import=True)(clip)[0].text
+    with serve(hub.Hub({"lab/tiny": work.exp / "hub"})) as address:
+        env = hub.environment(address, tmp_path)
+        command = ["espnet2-aac", "caption", "--model", "lab/tiny", "--allow-import", clip]
+        assert expected in shell.run(command, **env).stdout
+        options = {"tag": "on", "pretrained_model": "lab/tiny", "stage": 3, "stop_stage": 9}
+        shell.run(shell.tiny_recipe(tmp_path, work.root, **options), **env)
+    history = json.loads((work.root / "exp/on/finetune/model.json").read_text())["history"]
+    assert [phase["name"] for phase in history] == ["pretrain", "finetune", "finetune"]
+
+
+@pytest.mark.parametrize(
+    ("name", "allowed", "message"),
+    [
+        ("mine", False, "embedder is 'mine'. Install the package my-ideas"),
+        ("absent.module:Mine", False, "Install the package my-ideas. If you have.*--allow-import"),
+        ("absent.module:Mine", True, "cannot import the embedder.*Install the package my-ideas"),
+    ],
+)
+def test_a_missing_plug_in_names_its_package(work, tmp_path, monkeypatch, name, allowed, message):
+    with monkeypatch.context() as patch:
+        patch.setattr("importlib.metadata.packages_distributions", lambda: {"test": ["my-ideas"]})
+        work.run("pack", "share", inference_args="--seed 1")
+    assert "install the package my-ideas" in (work.exp / "hub/README.md").read_text()
+    with zipfile.ZipFile(work.exp / "model.zip") as packed, zipfile.ZipFile(tmp_path / "other.zip", "w") as other:
+        for member in packed.namelist():
+            data = packed.read(member)
+            other.writestr(member, data.replace(b"test.support.toy:WordEmbedder", name.encode()))
+    with pytest.raises(AacError, match=message):
+        Captioner.from_pretrained(tmp_path / "other.zip", allow_import=allowed)
