@@ -16,6 +16,7 @@ _PUBLIC = {
     "Vocabulary": "espnet2_aac.settings.model",
     "check_decoder": "espnet2_aac.model.contract",
     "check_encoder": "espnet2_aac.encoders.contract",
+    "score_captions": "espnet2_aac.scoring.strings",
 }
 __all__ = list(_PUBLIC)
 
