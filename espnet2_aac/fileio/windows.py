@@ -5,14 +5,14 @@ import logging
 import math
 import numbers
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from espnet2_aac.errors import AacError
+from espnet2_aac.errors import AacError, listing
 from espnet2_aac.fileio.audio import MIN_SECONDS, check_wave, read_clip, resample
 from espnet2_aac.fileio.channels import Downmix, Wave, phase_remark
 from espnet2_aac.fileio.datadir import Clip
@@ -63,7 +63,7 @@ def audio_windows(
     Args:
         audio: a path, `-` for standard input, a file's bytes or a binary file object. Or an array or tensor of
             samples as (N,), (channels, N) or (N, channels): floats in [−1, 1], or integers at their type's scale.
-            Or a window that has been cut already.
+            Or Hugging Face's dict of either. Or a window that has been cut already.
         sample_rate: of such samples. A file has its own.
         offset: of the audio in a Kaldi ark.
         max_total: the seconds of a file past which it is refused, without reading on.
@@ -71,6 +71,8 @@ def audio_windows(
     check_window(max_seconds)
     if isinstance(audio, Window):
         return iter([audio])
+    if isinstance(audio, Mapping) or hasattr(audio, "get_all_samples"):
+        audio, sample_rate = _from_hugging_face(audio)
     if isinstance(audio, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(audio, "read"):
         return _file_windows(audio, max_seconds, offset, max_total)
     return _array_windows(_as_array(audio), _as_rate(sample_rate), max_seconds)
@@ -147,6 +149,21 @@ def _equal_windows(waves: Iterator[Wave], frames: int, rate: int, max_seconds: f
         yield Window(start / rate, stop / rate, wave, rate, name, frames / rate)
 
 
+def _from_hugging_face(audio: Any) -> tuple[Any, Any]:
+    """A row's audio in `datasets`: decoded, not decoded, or since version 4 torchcodec's decoder."""
+    if not isinstance(audio, Mapping):
+        samples = audio.get_all_samples()
+        return samples.data, samples.sample_rate
+    samples = audio.get("array", audio.get("raw"))
+    if samples is not None and "sampling_rate" in audio:
+        return samples, audio["sampling_rate"]
+    if samples is None and (file := audio.get("bytes") or audio.get("path")):
+        return file, None
+    raise AacError(
+        f"an audio dict has array and sampling_rate, or bytes or path. This one has {listing(list(map(str, audio)))}"
+    )
+
+
 def _as_array(audio: Any) -> np.ndarray:
     """As (channels, N)."""
     if hasattr(audio, "is_floating_point"):  # a tensor, perhaps on a GPU or of a type that numpy lacks
@@ -193,6 +210,6 @@ def _warn_of_misuse(channels: np.ndarray, full_scale: int) -> None:
         )
     if len(channels) > 2:
         logger.warning(
-            "The array's %d rows are mixed as the channels of one clip. If they are clips, pass them one by one",
+            "The array's %d rows are mixed as the channels of one clip. If they are clips, give them to `batch`",
             len(channels),
         )
