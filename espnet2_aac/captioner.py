@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -29,9 +29,9 @@ from espnet2_aac.validation import build
 logger = logging.getLogger(__name__)
 
 type Name = str | os.PathLike[str]
-type AudioInput = Encoded | Window | np.ndarray | torch.Tensor
+type AudioInput = Encoded | Window | np.ndarray | torch.Tensor | Mapping[str, Any]
 
-_BATCHES_SORTED = 8  # so many batches' windows are in memory, to be grouped by length
+_BATCHES_SORTED = 3
 _NEVER_PACKED = ("embedder", "fluency_detector")  # they name code and files, which a model file may not choose
 
 
@@ -105,39 +105,39 @@ class Captioner:
         """Longer audio is captioned in windows."""
         return min(card.max_seconds for card in self._pipeline.cards)
 
-    def __call__(self, audio: AudioInput, sample_rate: int | None = None) -> list[Caption]:
+    def __call__(self, audio: AudioInput, sample_rate: int | None = None, **options: Any) -> list[Caption]:
         """The candidates, best first. For audio over `max_seconds`: each window's best, in order of time.
 
         Args:
             audio: a path, a file's bytes or a binary file object. Or samples as (N,), (channels, N) or
-                (N, channels): floats in [−1, 1], or integers.
+                (N, channels): floats in [−1, 1], or integers. Or Hugging Face's audio dict.
             sample_rate: of those samples.
+            options: for this call: `method`, `seed`, `fluency`, `rerank_conf`, and the keys of the method's
+                `sample_conf` or `beam_conf`, such as `temperature`.
         """
-        windows = self.windows(audio, sample_rate)
+        windows = self.windows(audio, sample_rate, **options)
         first = next(windows)
         if not (later := [nbest[0] for nbest in windows]):
             return first
         logger.warning("The audio is over %.1f s, so the result is one caption a window", self.max_seconds)
         return [first[0], *later]
 
-    def windows(self, audio: AudioInput, sample_rate: int | None = None) -> Iterator[list[Caption]]:
+    def windows(self, audio: AudioInput, sample_rate: int | None = None, **options: Any) -> Iterator[list[Caption]]:
         """The candidates of each window in turn. Only one window of a file is in memory at a time."""
+        pipeline = self._with(options)
         for window in audio_windows(audio, self.max_seconds, sample_rate):
-            yield self._caption([window])[0]
+            yield _caption(pipeline, [window])[0]
 
-    def batch(self, clips: Iterable[AudioInput], sample_rate: int | None = None) -> list[list[Caption]]:
+    def batch(self, clips: Iterable[AudioInput], sample_rate: int | None = None, **options: Any) -> list[list[Caption]]:
         """For each clip, what a single call returns. Clips of like length are decoded together."""
-        size, found = self._pipeline.config.clips_at_once(self._pipeline.device), dict[int, list[list[Caption]]]()
-        for part in itertools.batched(self._numbered_windows(clips, sample_rate), size * _BATCHES_SORTED):
-            for group in itertools.batched(sorted(part, key=lambda pair: pair[1].end - pair[1].start), size):
-                for (number, _), nbest in zip(group, self._caption([window for _, window in group]), strict=True):
-                    found.setdefault(number, []).append(nbest)
+        pipeline, found = self._with(options), dict[int, list[list[Caption]]]()
+        for part in itertools.batched(self._numbered_windows(clips, sample_rate), self._windows_at_once):
+            numbers, windows = zip(*part, strict=True)
+            for number, nbest in zip(numbers, _caption_by_length(pipeline, windows), strict=True):
+                found.setdefault(number, []).append(nbest)
         if any(len(lists) > 1 for lists in found.values()):
             logger.warning("Some clips are over %.1f s, so their result is one caption a window", self.max_seconds)
-        return [
-            lists[0] if len(lists) == 1 else sorted((nbest[0] for nbest in lists), key=lambda best: best.start)
-            for _, lists in sorted(found.items())
-        ]
+        return [lists[0] if len(lists) == 1 else [nbest[0] for nbest in lists] for lists in found.values()]
 
     def embed_audio(self, clips: Iterable[AudioInput], sample_rate: int | None = None) -> np.ndarray:
         """Unit vectors (N, E) in the space of `embed_text`. A long clip has the mean direction of its windows."""
@@ -161,20 +161,19 @@ class Captioner:
         found = self._pipeline.given(window, texts) if texts else []
         return [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in found]
 
-    def _caption(self, windows: Sequence[Window]) -> list[list[Caption]]:
-        try:
-            lists = self._pipeline(windows)
-        except AacError as error:
-            if len(windows) > 1:  # one at a time, to name the one at fault
-                return [self._caption([window])[0] for window in windows]
-            raise AacError(f"{windows[0].name}: {error}") from error
-        return [
-            [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in candidates]
-            for window, candidates in zip(windows, lists, strict=True)
-        ]
+    @property
+    def _windows_at_once(self) -> int:
+        """So many are in memory, to be grouped by length."""
+        return _BATCHES_SORTED * self._pipeline.config.clips_at_once(self._pipeline.device)
+
+    def _caption_windows(self, windows: Sequence[Window]) -> list[list[Caption]]:
+        return _caption_by_length(self._pipeline, windows)
+
+    def _with(self, options: dict[str, Any]) -> Pipeline:
+        return self._pipeline.searching(self._pipeline.config.for_one_call(options)) if options else self._pipeline
 
     def _numbered_windows(self, clips: Iterable[AudioInput], sample_rate: int | None) -> Iterator[tuple[int, Window]]:
-        is_one = isinstance(clips, str | bytes | dict) or hasattr(clips, "read") or getattr(clips, "ndim", 2) < 2
+        is_one = isinstance(clips, str | bytes | Mapping) or hasattr(clips, "read") or getattr(clips, "ndim", 2) < 2
         if is_one or not isinstance(clips, Iterable):
             raise AacError("expected a list of clips, not one clip")
         for number, clip in enumerate(progress(clips, "clips")):
@@ -188,6 +187,29 @@ class Captioner:
         if len(sizes) < len(self._pipeline.cards):
             raise AacError("the model was trained without an embedder, so it has no space of audio and text")
         return sizes
+
+
+def _caption_by_length(pipeline: Pipeline, windows: Sequence[Window]) -> list[list[Caption]]:
+    order, found = (
+        sorted(range(len(windows)), key=lambda i: windows[i].end - windows[i].start),
+        dict[int, list[Caption]](),
+    )
+    for group in itertools.batched(order, pipeline.config.clips_at_once(pipeline.device)):
+        found.update(zip(group, _caption(pipeline, [windows[index] for index in group]), strict=True))
+    return [nbest for _, nbest in sorted(found.items())]
+
+
+def _caption(pipeline: Pipeline, windows: Sequence[Window]) -> list[list[Caption]]:
+    try:
+        lists = pipeline(windows)
+    except AacError as error:
+        if len(windows) > 1:  # one at a time, to name the one at fault
+            return [_caption(pipeline, [window])[0] for window in windows]
+        raise AacError(f"{windows[0].name}: {error}") from error
+    return [
+        [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in candidates]
+        for window, candidates in zip(windows, lists, strict=True)
+    ]
 
 
 def _normalized(captions: Sequence[str]) -> list[str]:

@@ -4,6 +4,7 @@ Each part is loaded when it is first needed, and nothing is kept from one call t
 called, threads can share a pipeline.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, Protocol
@@ -43,6 +44,7 @@ class Pipeline:
     ) -> None:
         self.cards, self._load, self.config, self.device = cards, load, config, device
         self._scorers: dict[str, Any] = {}
+        self._detectors: dict[bool, IsFluent | None] = {}
 
     @property
     def sample_rate(self) -> int:
@@ -59,9 +61,17 @@ class Pipeline:
 
         return Arithmetic(self.config.precision, self.device)
 
-    @cached_property
+    @property
     def is_fluent(self) -> IsFluent | None:
-        return load_detector(self.config, self.device)
+        if (wanted := self.config.uses_detector) not in self._detectors:
+            self._detectors[wanted] = load_detector(self.config, self.device)
+        return self._detectors[wanted]
+
+    def searching(self, config: InferenceConfig) -> "Pipeline":
+        """With another search or other weights. The two share what either loads."""
+        other = copy.copy(self)
+        other.config = config
+        return other
 
     def load(self) -> None:
         """Every part, now."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import Any
 
@@ -25,7 +26,8 @@ def window_length(captioner: Captioner, seconds: float | None) -> float:
 
 def caption_each(captioner: Captioner, recordings: Iterable[Iterable[Window]]) -> Iterator[Iterator[Captioned]]:
     """An iterator for each recording, to be used in turn. One that fails raises there, and the others go on."""
-    steps = (step for batch in _batches(_read(recordings), 4) for step in _captioned(captioner, batch))
+    batches = _ahead(_batches(_read(recordings), captioner._windows_at_once))
+    steps = (step for batch in batches for step in _captioned(captioner, batch))
     for _, own in itertools.groupby(steps, itemgetter(0)):
         yield _until_the_end(own)
 
@@ -50,10 +52,20 @@ def _batches(steps: Iterable[_Step[Window]], size: int) -> Iterator[list[_Step[W
     yield batch
 
 
+def _ahead[T](items: Iterator[T]) -> Iterator[T]:
+    """The next is read while this one is used."""
+    item = next(items, None)
+    with ThreadPoolExecutor(1) as reader:
+        while item is not None:
+            following = reader.submit(lambda: next(items, None))
+            yield item
+            item = following.result()
+
+
 def _captioned(captioner: Captioner, steps: Sequence[_Step[Window]]) -> list[_Step[Captioned]]:
     windows: list[Any] = [item for _, item in steps if isinstance(item, Window)]
     try:
-        found = iter([captioner(window) for window in windows])
+        found = iter(captioner._caption_windows(windows))
     except AacError as error:
         if len(steps) == 1:
             return [(steps[0][0], error)]

@@ -1,16 +1,18 @@
 """A decoding config."""
 
-from dataclasses import field
+from dataclasses import asdict, field
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from espnet2_aac.validation import require, settings
+from espnet2_aac.errors import AacError, closest
+from espnet2_aac.validation import build, require, settings
 
 type Precision = Literal["fp32", "bf16", "int8"]
 
 FLUENCY_DETECTOR = "echecker_clotho_audiocaps_base"
 PAPER_WEIGHTS = {"decoder": 0.3, "encoder": 0.7, "consensus": 0.0}
+_OF_ONE_CALL = ("method", "seed", "fluency", "rerank_conf")
 
 
 @settings
@@ -74,6 +76,19 @@ class InferenceConfig:
     def __post_init__(self) -> None:
         for name in self.scorers_conf:
             require(name in self.rerank_conf, f"scorers_conf: {name!r} has no weight in rerank_conf")
+
+    def for_one_call(self, options: dict[str, Any]) -> "InferenceConfig":
+        """`options` are the keys of `_OF_ONE_CALL`, and those of the method's own settings."""
+        where, own = "the decoding options", {key: options[key] for key in _OF_ONE_CALL if key in options}
+        config = build(InferenceConfig, asdict(self) | own, where)
+        search = asdict(config.search_conf)
+        for key in options.keys() - own.keys() - search.keys():
+            known = [*_OF_ONE_CALL, *search]
+            raise AacError(
+                f"{key!r} is no option of the method {config.method}{closest(key, known)}: {', '.join(known)}"
+            )
+        search |= {key: options[key] for key in search if key in options}
+        return build(InferenceConfig, asdict(config) | {f"{config.method}_conf": search}, where)
 
     def clips_at_once(self, device: str) -> int:
         return self.batch_size or (4 if device == "cpu" else 32)
