@@ -48,6 +48,15 @@ def test_a_stored_model_gives_its_stored_candidates(sample, model):
         assert [c.log_prob for c in found] == pytest.approx([h.log_prob for h in nbest.hypotheses], abs=1e-4)
 
 
+def test_a_stored_ensemble_gives_its_members_captions():
+    ensemble, member = (
+        Captioner.from_pretrained(SAMPLES / "v2" / name, allow_import=True)
+        for name in ("ensemble.zip", "exp/tiny/model.zip")
+    )
+    clip = SAMPLES / "v2/audio/test0.flac"
+    assert ensemble(clip, max_length=8)[0].text == member(clip, max_length=8)[0].text
+
+
 def test_stored_dumps_caches_mixups_and_lists_are_used_as_they_are(stored):
     # The copy has new times, so its files are read again. Nothing is computed from them again.
     assert set(stored.run(last="rerank")) <= {"load_parts", "format_audio"}
