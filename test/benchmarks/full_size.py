@@ -63,9 +63,7 @@ def main():
     parser.add_argument("--clips", type=int, default=32)
     args = parser.parse_args()
     torch.backends.cudnn.allow_tf32 = False
-    print(
-        f"{describe(args.device)}\n\n| Task | {args.clips} clips | Peak memory | The recipe's share |\n|---|---|---|---|"
-    )
+    print(f"{describe(args.device)}\n\n| Task | {args.clips} clips | Peak memory | In the recipe |\n|---|---|---|---|")
     for title, total, function in tasks(args.clips, args.device):
         function()
         [cost] = in_turn([function], args.device, 3)
