@@ -8,6 +8,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
+from espnet2_aac import Captioner
 from espnet2_aac.decode.beam import beam_search
 from espnet2_aac.decode.filters import ban_tokens, nucleus
 from espnet2_aac.decode.sampling import sample
@@ -15,7 +16,7 @@ from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders.base import build_encoder, extract_features, pad
 from espnet2_aac.fileio.audio import read_audio
 from espnet2_aac.model.losses import Forward
-from espnet2_aac.settings.inference import BeamConf, SampleConf
+from espnet2_aac.settings.inference import BeamConf, InferenceConfig, SampleConf
 from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.load import load_model
 from espnet2_aac.train.objective import Objective
@@ -174,3 +175,11 @@ def test_the_release_can_be_scored_and_fine_tuned_by_the_recipe(reference, work)
     assert "finetune" in done and "pretrain" not in done
     tuned = load_model(work.root / "exp/tuned", allow_import=True).model
     assert_close(tuned.downsample.weight, reference.model.downsample.weight.detach().cpu())
+
+
+def test_a_captioners_score_gives_the_reference_log_probabilities(reference):
+    captioner = Captioner(reference.trained, InferenceConfig(method="beam"), reference.device)
+    for clip in CLIPS:
+        expected = reference.values["clips"][clip]["mean_log_prob"]
+        found = captioner.score(reference.waves[clip], list(expected), 16000)
+        assert_close(torch.tensor([candidate.log_prob for candidate in found]), list(expected.values()))
