@@ -40,12 +40,11 @@ without_infonce() {  # SEED
 }
 
 ensemble() {
-    run --tag ensemble --ensemble_tags "seed1 seed2 seed3" --stage 10 "${beam[@]}"
-    run --tag ensemble --ensemble_tags "seed1 seed2 seed3" --stage 10
+    run --tag ensemble --ensemble_tags "seed0 seed1 seed2" --stage 10
 }
 
-control() {
-    KEYWORD_ARGS=--shuffle run --workdir "$work/shuffled" --tag shuffled --aac_args "--seed 1" "${beam[@]}"
+control() {  # a trained model, given other clips' keywords
+    KEYWORD_ARGS=--shuffle run --workdir "$work/shuffled" --tag shuffled --inference_aac_model "$work/exp/seed0" "${beam[@]}"
 }
 
 two_at_a_time() {  # "FUNCTION ARGUMENT"...
@@ -59,14 +58,14 @@ two_at_a_time() {  # "FUNCTION ARGUMENT"...
 }
 
 table() {
-    two_at_a_time "full "{1,2,3} control "without_infonce "{1,2,3} >&2
-    two_at_a_time ensemble "averaged "{1,2,3} >&2
-    python3 -m espnet2_aac.bin.main compare "$work"/exp/{seed{1,2,3},plain{1,2,3},ensemble} "$work/shuffled" \
+    two_at_a_time "full "{0,1,2} "without_infonce "{0,1,2} >&2
+    two_at_a_time ensemble control "averaged "{0,1,2} >&2
+    python3 -m espnet2_aac.bin.main compare "$work"/exp/{seed{0,1,2},plain{0,1,2},ensemble} "$work/shuffled" \
         --set keywords_evaluation --metrics "${metrics[@]}" \
         --name 'seed*/beam' 'Beam search' --name 'seed*/decoder' 'Decoder score alone' \
         --name 'seed*/encoder' 'Encoder score alone' --name 'seed*/decode' 'Hybrid' \
         --name 'plain*/beam' 'No InfoNCE, beam search' --name 'seed*/averaged' 'Averaged epochs, beam search' \
-        --name 'ensemble/beam' 'Ensemble, beam search' --name 'ensemble/decode' 'Ensemble, hybrid' \
+        --name 'ensemble/decode' 'Ensemble, hybrid' \
         --name "$work/shuffled" 'Shuffled keywords, beam search'
 }
 

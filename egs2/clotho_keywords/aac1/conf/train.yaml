@@ -18,6 +18,7 @@ embedder: sentence_transformers
 embedder_conf:
   model: sentence-transformers/all-MiniLM-L6-v2
 
+loss_conf: {infonce_temperature: 0.2}
 specaug: false
 augmentations: [token_dropout]
 augmentations_conf:
@@ -28,5 +29,5 @@ max_epoch: 1
 batch_size: 32
 accum_grad: 1
 num_workers: 1
-optim_conf: {lr: 3.0e-3, weight_decay: 0.05}
+optim_conf: {lr: 2.0e-3, weight_decay: 0.05}
 scheduler_conf: {warmup_steps: 100}
