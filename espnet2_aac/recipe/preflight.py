@@ -56,9 +56,7 @@ class Preflight:
     def run(self) -> None:
         """Nothing large is downloaded while anything is known to be missing."""
         experiment = self._experiment
-        value = digest(signature(asdict(experiment) | {"workdir": None}), detector_path().exists())
-        passed = Fingerprint(experiment.folder, "setup", value)
-        checks = {} if passed.is_current() and self._models_are_here() else self._checks()
+        checks = {} if self._passed().is_current() and self._models_are_here() else self._checks()
         problems = [f"Corpus: {problem}" for problem in self._corpora.problems]
         if self._gpu_problem:
             problems.append(f"GPU: {self._gpu_problem}")
@@ -74,7 +72,11 @@ class Preflight:
             waiting = {download.check: checks[download.check] for download in downloads}
         _report(problems)
         self._check_metrics(fetch=bool(checks))
-        passed.write()
+        self._passed().write()  # anew, since the detector may have been fetched
+
+    def _passed(self) -> Fingerprint:
+        value = digest(signature(asdict(self._experiment) | {"workdir": None}), detector_path().exists())
+        return Fingerprint(self._experiment.folder, "setup", value)
 
     def _models_are_here(self) -> bool:
         if self._experiment.trains:
