@@ -19,6 +19,7 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.fileio.audio import Wave, wave_digest
 from espnet2_aac.settings.inference import InferenceConfig
 from espnet2_aac.store.card import ModelCard
+from espnet2_aac.store.plug_ins import naming_packages
 from espnet2_aac.store.scorers import load_detector, load_embedder, load_scorer, reranking_embedder
 
 if TYPE_CHECKING:
@@ -152,10 +153,12 @@ class Pipeline:
 
     def _scorer(self, name: str) -> Any:
         if name not in self._scorers:
-            if SCORERS.target(name) == SCORERS.built_in["encoder"]:
-                cards = [reranking_embedder(card.embedder, self.config.embedder) for card in self.cards]
-                embedders = [(load_embedder(card, self.device, self.config.precision), card.size) for card in cards]
-                self._scorers[name] = EncoderScore(embedders)
-            else:
-                self._scorers[name] = load_scorer(name, self.config.scorers_conf.get(name, {}), self.device)
+            with naming_packages(self.cards):
+                self._scorers[name] = self._load_scorer(name)
         return self._scorers[name]
+
+    def _load_scorer(self, name: str) -> Any:
+        if SCORERS.target(name) != SCORERS.built_in["encoder"]:
+            return load_scorer(name, self.config.scorers_conf.get(name, {}), self.device)
+        cards = [reranking_embedder(card.embedder, self.config.embedder) for card in self.cards]
+        return EncoderScore([(load_embedder(card, self.device, self.config.precision), card.size) for card in cards])

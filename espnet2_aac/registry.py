@@ -13,6 +13,14 @@ from espnet2_aac.errors import AacError, closest, first_line
 from espnet2_aac.validation import check_arguments
 
 
+class MissingPlugIn(AacError):
+    name = ""  # as a config has it
+
+    def named(self, name: str) -> "MissingPlugIn":
+        self.name = name
+        return self
+
+
 @dataclass(frozen=True)
 class Registry:
     kind: str  # "encoder"
@@ -31,10 +39,10 @@ class Registry:
         target = self.built_in.get(name.lower()) or (name if ":" in name else self.table().get(name))
         if target is None:
             known = sorted(self.table())
-            raise AacError(
+            raise MissingPlugIn(
                 f"unknown {self.kind} {name!r}. Known: {', '.join(known)}{closest(name, known)}; "
                 "or give package.module:Class"
-            )
+            ).named(name)
         return target
 
     def get_class(self, name: str) -> type:
@@ -42,7 +50,7 @@ class Registry:
         try:
             return pkgutil.resolve_name(target)
         except (ImportError, AttributeError, ValueError) as error:
-            raise AacError(f"cannot import the {self.kind} {target!r}: {first_line(error)}") from error
+            raise MissingPlugIn(f"cannot import the {self.kind} {target!r}: {first_line(error)}").named(name) from error
 
     def arguments(self, name: str, conf: Conf, given: int = 0) -> Conf:
         """`conf`, checked against the class. `given` counts leading arguments that do not come from the config."""

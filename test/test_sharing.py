@@ -45,7 +45,7 @@ def test_the_folder_works_by_its_id_on_a_hub(work, tmp_path):
 @pytest.mark.parametrize(
     ("name", "allowed", "message"),
     [
-        ("mine", False, "embedder is 'mine'. Install the package my-ideas"),
+        ("mine", False, "unknown embedder 'mine'.*Install the package my-ideas"),
         ("absent.module:Mine", False, "Install the package my-ideas. If you have.*--allow-import"),
         ("absent.module:Mine", True, "cannot import the embedder.*Install the package my-ideas"),
     ],
@@ -61,3 +61,4 @@ def test_a_missing_plug_in_names_its_package(work, tmp_path, monkeypatch, name, 
             other.writestr(member, data.replace(b"test.support.toy:WordEmbedder", name.encode()))
     with pytest.raises(AacError, match=message):
         Captioner.from_pretrained(tmp_path / "other.zip", allow_import=allowed)
+    assert Captioner.from_pretrained(tmp_path / "other.zip", method="beam", allow_import=True)(tiny.noise(1), 16000)

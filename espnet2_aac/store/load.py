@@ -16,7 +16,7 @@ from espnet2_aac.store.encoder import encoder_digest, encoder_state, restore_enc
 from espnet2_aac.store.files import Read, readers
 from espnet2_aac.store.locate import locate_model
 from espnet2_aac.store.members import member_names, require_fit
-from espnet2_aac.store.plug_ins import Allowed, require_trusted
+from espnet2_aac.store.plug_ins import Allowed, naming_packages, require_trusted
 from espnet2_aac.store.release import load_release
 from espnet2_aac.store.shapes import require_encoder_shapes, require_model_shapes
 from espnet2_aac.store.tokenizer import CaptionTokenizer
@@ -69,7 +69,8 @@ def _load(path: Path, read: Read, allow_import: Allowed) -> TrainedModel:
         state = checkpoint.get("model", checkpoint)  # checkpoint.pth holds the optimiser too
     else:
         state = state_from_bytes(*read(path.name if path.suffix == ".safetensors" else WEIGHTS_FILE))
-    return _assemble(card, state, read, path)
+    with naming_packages([card]):
+        return _assemble(card, state, read, path)
 
 
 def _assemble(card: ModelCard, state: State, read: Read, where: Path) -> TrainedModel:

@@ -1,14 +1,15 @@
 """The plug-ins that a model names, and the packages that they come from."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from espnet2_aac.decode import SCORERS
 from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import DECODERS, FUSIONS, POSTENCODERS
-from espnet2_aac.registry import Registry
+from espnet2_aac.registry import MissingPlugIn, Registry
 from espnet2_aac.settings.model import streams_of
 from espnet2_aac.store.card import ModelCard
 
@@ -34,22 +35,31 @@ def packages(card: ModelCard) -> dict[str, str]:
 
 
 def require_trusted(card: ModelCard, where: object, allow_import: Allowed) -> None:
-    """Refuse a name that would import code of the file's choosing, and say where a missing plug-in comes from."""
+    """Refuse a name that would import code of the file's choosing."""
+    if allow_import is True:
+        return
     for registry, name in plug_ins(card):
-        package = card.packages.get(name, "")
-        source = f"the package {package}" if re.fullmatch(r"[\w.-]{1,100}", package) else None
-        needs = f"{where}: the model's {registry.kind} is {name!r}"
-        if ":" not in name:
-            if source and name not in registry.table():
-                raise AacError(f"{needs}. Install {source}, which it comes from")
-            continue
-        source = source or f"the package that has the module {name.partition(':')[0]!r}"
-        if allow_import is not True and name not in (allow_import or ()) and name not in registry.table().values():
+        if ":" in name and name not in (allow_import or ()) and name not in registry.table().values():
             raise AacError(
-                f"{needs}, neither a built-in nor an installed entry point. Install {source}. If you have, and trust "
-                "the model, allow that import with --allow-import (allow_import=True)"
+                f"{where}: the model's {registry.kind} is {name!r}, neither a built-in nor an installed entry point. "
+                f"{_advice([card], name)}. If you have, and trust the model, allow that import with --allow-import "
+                "(allow_import=True)"
             )
-        try:
-            registry.get_class(name)
-        except AacError as error:
-            raise AacError(f"{where}: {error}. Install {source}") from error
+
+
+@contextmanager
+def naming_packages(cards: Sequence[ModelCard]) -> Iterator[None]:
+    """Around the building of a part. One that is never used, as beam search uses no embedder, need not be there."""
+    try:
+        yield
+    except MissingPlugIn as error:
+        if not any(name == error.name for card in cards for _, name in plug_ins(card)):
+            raise
+        raise AacError(f"{error}. {_advice(cards, error.name)}") from error
+
+
+def _advice(cards: Sequence[ModelCard], name: str) -> str:
+    known = (card.packages.get(name, "") for card in cards)
+    if package := next((own for own in known if re.fullmatch(r"[\w.-]{1,100}", own)), None):
+        return f"Install the package {package}"
+    return f"Install the package that has {name.partition(':')[0]!r}"
