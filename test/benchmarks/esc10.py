@@ -1,7 +1,7 @@
 """Does the ESC-10 model listen? python -m test.benchmarks.esc10 WORKDIR ESC10
 
 It captions, through the command and the packed model, two-sound scenes that are mixed here from fold 5 at
-44.1 kHz, and the recipe's test clips with their audio shuffled.
+44.1 kHz, and the recipe's test clips with their audio shuffled. Then it searches fold 5 for each sound.
 """
 
 import json
@@ -16,6 +16,10 @@ import numpy as np
 import soundfile
 
 NOUNS = ["dog", "rain", "waves", "baby", "clock", "sneeze", "helicopter", "chainsaw", "rooster", "fire"]
+QUERIES = [
+    "a dog barks", "rain falls", "sea waves", "a baby cries", "a clock ticks", "a sneeze", "a helicopter flies",
+    "a chainsaw", "a rooster crows", "a fire crackles",
+]  # fmt: skip
 
 
 def outside_scenes(esc10, folder, rng):
@@ -42,6 +46,14 @@ def shuffled_clips(data, folder, rng):
         yield file, "test clips, audio shuffled", set(nouns)
 
 
+def precisions_at_8(model, esc10):
+    """Fold 5 has 8 files of each sound."""
+    files = sorted(esc10.rglob("5-*.ogg"))
+    for number, query in enumerate(QUERIES, 1):
+        hits = subprocess.check_output(["espnet2-aac", "search", "--model", model, "--json", "--top=8", query, *files])
+        yield np.mean([int(Path(json.loads(hit)["file"]).parent.name[:3]) == number for hit in hits.splitlines()])
+
+
 def main(workdir, esc10):
     with tempfile.TemporaryDirectory() as name:
         folder, rng = Path(name), random.Random(0)
@@ -55,6 +67,8 @@ def main(workdir, esc10):
         counts[kind] += 2 * len(present & named[str(file)]), len(present) + len(named[str(file)])
     for kind, (hits, total) in counts.items():
         print(f"F1 {hits / total:.3f}  {kind}")
+    found = list(precisions_at_8(workdir / "exp/train/model.zip", esc10))
+    print(f"Precision at 8 {np.mean(found):.3f}  search; by sound:", *map("{} {:.2f}".format, NOUNS, found))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ Both sides generate 29 tokens, beam search too.
 import argparse
 import copy
 import importlib.util
+import sys
 import tempfile
 from dataclasses import dataclass
 from functools import partial
@@ -34,7 +35,7 @@ from espnet2_aac.store.tokenizer import CaptionTokenizer
 from espnet2_aac.text import normalize_caption
 from test.benchmarks.instructor_xl import random_instructor_xl
 from test.benchmarks.measure import describe, in_turn, matmul_rate
-from test.support import stock
+from test.support import shell, stock, tiny
 
 SAMPLES, TOKENS, STEPS, WIDTH = 360_000, 1120, 373, 768
 SAMPLING, BEAM = SampleConf(min_length=29), BeamConf(min_length=29, max_length=30)
@@ -147,6 +148,14 @@ class Benchmark:
         theirs |= {"stock, beam of 4": stock_beam} if with_beam else {}
         return Task({name: partial(ours, self.arithmetics[name], own) for name, own in embedders.items()}, theirs)
 
+    def start(self):
+        sample = tiny.ROOT / "test/samples/v1"
+        words = "--model", sample / "exp/tiny/model.zip", "--allow-import", "--method=beam", sample / "audio/test0.flac"
+        ours = partial(shell.run, [sys.executable, "-m", "espnet2_aac.bin.main", "caption", *words])
+        # As our commands do, it skips the collection at exit.
+        theirs = partial(shell.run, [sys.executable, "-c", "import gc, torch; gc.freeze()"])
+        return Task({"fp32": ours}, {"importing torch": theirs})
+
     def update(self):
         encoder, config = self.beats_pair()[0], TrainConfig.from_conf({}, "the defaults")
 
@@ -195,6 +204,7 @@ ROWS = {
     "caption": "Audio to reranked caption, with MiniLM",
     "caption_xl": "Audio to reranked caption, with an embedder of INSTRUCTOR-XL's size",
     "update": "A training update, 4 clips",
+    "start": "`caption` on one short file, with a tiny model and beam search",
 }
 
 
