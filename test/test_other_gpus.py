@@ -63,6 +63,14 @@ def test_another_build_comes_without_the_default_ones_cuda_and_is_remembered(ins
     assert "--torch-backend" not in call and default_pins < pins
 
 
+def test_a_linked_environment_of_another_checkout_is_not_replaced(install, tmp_path):
+    (theirs := tmp_path / "other checkout/venv").mkdir(parents=True)
+    (theirs / ".installed").write_text(stamp := f"digest  - {theirs}\n")
+    (tmp_path / "tools/venv").symlink_to(theirs)
+    assert install(succeeds=False)[0] == []
+    assert [path.read_text() for path in theirs.iterdir()] == [stamp]
+
+
 def test_a_build_that_cannot_be_had_leaves_the_environment_as_it_was(install):
     install("--torch", "cu126")
     assert install("--torch", "unreachable", succeeds=False)[0] == []

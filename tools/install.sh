@@ -30,6 +30,11 @@ is_current() {
     [[ -x $venv/bin/python3 && -f $venv/.installed && $(<"$venv/.installed") == "$wanted" ]]
 }
 if $if_needed && is_current; then exit 0; fi
+owner=$(sed 's|^[^/]*||' "$venv/.installed" 2>/dev/null || true)
+if [[ $owner != "$venv" && $owner -ef $venv && -L $venv ]]; then
+    echo "Error: $venv is a link to $owner, which another checkout uses. Remove the link to install one here." >&2
+    exit 1
+fi
 exec 8>"$tools/.install.lock"
 flock 8
 
