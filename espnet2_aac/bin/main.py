@@ -8,6 +8,7 @@ from importlib import import_module
 _COMMANDS = {
     "caption": "caption audio files",
     "search": "rank audio files by a description",
+    "demo": "serve a web page that captions audio",
     "score": "score a CSV of captions, or compare two",
     "compare": "set experiments side by side, over their seeds",
     "report": "write a page for error analysis, of one system or two",

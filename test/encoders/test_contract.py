@@ -107,7 +107,7 @@ def test_a_clip_longer_than_the_window_is_encoded_whole(name, seconds, tokens, f
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(AacError, match="unknown encoder 'bets'. Known: beats, cnn14, streams, transformers"):
+    with pytest.raises(AacError, match="unknown encoder 'bets'. Known: beats, cnn14, extracted, streams, transformers"):
         build_encoder("bets", {})
     with pytest.raises(AacError, match=r"unknown key 'layers' \(closest: 'layer'\)"):
         build_encoder("beats", {"layers": 3})
