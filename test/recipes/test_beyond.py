@@ -41,7 +41,7 @@ def write_audiocaps(folder):
 def test_it_runs_through_stage_13_and_resumes_after_a_kill_in_each_phase(shared, tmp_path):
     repos = {"lab/lm": tmp_path / "lm", "lab/clap": tmp_path / "clap"}
     write_model(repos["lab/lm"]), write_clap(repos["lab/clap"])
-    sample, exp = shared / "clotho_sample", tmp_path / "work/exp/beyond"
+    sample, exp = shared / "clotho_sample", tmp_path / "work/exp/beyond_raw"
     options = {"workdir": tmp_path / "work", "ngpu": 0, "nj": 1, "num_threads": 1, "stop_stage": 13}
     command = shell.recipe("clotho", config="conf/beyond.conf", **options, **STAND_INS)
     with serve(hub.Hub(repos)) as address:

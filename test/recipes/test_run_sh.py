@@ -137,11 +137,12 @@ def test_every_shipped_config_loads_and_builds(tmp_path):
     import torch
 
     from espnet2_aac.encoders import ENCODERS
+    from espnet2_aac.model import DECODERS
     from espnet2_aac.model.caption_model import CaptionModel
     from espnet2_aac.recipe.variants import variant_of
-    from espnet2_aac.validation import check_arguments
 
     options = {"train": "aac_config", "finetune": "finetune_config", "decode": "inference_config"}
+    options["reward"] = "reward_config"
     paths = [path for path in sorted(tiny.ROOT.glob("egs2/[a-z]*/aac1/conf/*")) if path.name != "slurm.conf"]
     assert len(paths) > 15
     for number, path in enumerate(paths):
@@ -152,13 +153,15 @@ def test_every_shipped_config_loads_and_builds(tmp_path):
             succeeds=False,
         )
         plan = Experiment.load(tmp_path / f"exp/{number}/experiment.json")
-        for config in {
-            "config": [plan, *[variant_of(plan, "other_encoder", "beam") for _ in range(plan.has_mixups)]],
-            "aac_config": [plan],
-        }.get(option, []):
-            check_arguments(ENCODERS.get_class(config.pretrain.encoder), config.pretrain.encoder_conf, str(path))
-            with torch.device("meta"):
-                CaptionModel(config.pretrain.architecture())
+        plans = [plan] if option in ("config", "aac_config") else []
+        plans += [variant_of(plan, "other_encoder", "beam")] if option == "config" and plan.has_mixups else []
+        for config in plans:
+            from_data = {"size": 4} if config.pretrain.encoder == "extracted" else {}
+            ENCODERS.arguments(config.pretrain.encoder, config.pretrain.encoder_conf | from_data)
+            DECODERS.arguments(config.pretrain.decoder, config.pretrain.decoder_conf, given=2)
+            if config.pretrain.decoder != "language_model":  # whose sizes only the hub knows
+                with torch.device("meta"):
+                    CaptionModel(config.pretrain.architecture())
     paper = Experiment.load(
         tmp_path / f"exp/{paths.index(tiny.ROOT / 'egs2/clotho/aac1/conf/paper.conf')}/experiment.json"
     )
