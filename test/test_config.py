@@ -34,7 +34,7 @@ def test_a_config_as_people_type_it(tmp_path):
         ("batch_size: 1", "at least 2"),
         ("best_model_criterion: [[valid, accuracy, max]]", "best_model_criterion: expected"),
         ("best_model_criterion: [[valid, acc]]", "then min or max"),
-        ("embedder: none\nbest_model_criterion: [[valid, loss_infonce, min]]", "one of acc, loss, loss_ce,"),
+        ("embedder: none\nbest_model_criterion: [[valid, loss_infonce, min]]", r"one of acc, loss, loss_ce \("),
         ("keep_nbest_models: 0", "above 0"),
         ("{use_amp: true, use_tf32: true}", "exclude each other"),
         ("freeze_encoder: false", "needs --feats_type raw"),

@@ -138,7 +138,7 @@ class AACTask(AbsTask):
                     load_strictly(term, stored, f"{args.run.start}, {name}")
         for part in config.init_params:
             load_part(model, part, workspace, config)
-        model.objective.prepare(partial(args.run.corpus, "cuda" if getattr(args, "ngpu", 0) else "cpu"))
+        model.objective.prepare(partial(args.run.corpus, "cuda" if args.ngpu else "cpu"))
         if config.specaug and not model.augmenter.functions["spectrogram"]:
             logger.info("There is no spectrogram to augment, so the encoder's output is masked instead")
         names = [f"{name}." for name, _ in model.named_parameters()]

@@ -19,7 +19,7 @@ ONE_DEVICE = SimpleNamespace(distributed=False, dist_rank=None)
 
 def arguments(work, stage="finetune", **changes):
     run = work.output(stage, **changes).run
-    return Arguments(run, **run.config.to_conf())
+    return Arguments(run, ngpu=0, **run.config.to_conf())
 
 
 def weights(folder, name="valid.acc.best.pth"):
