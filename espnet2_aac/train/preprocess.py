@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor
 
-from espnet2_aac.encoders.base import pad
 from espnet2_aac.store.tokenizer import CaptionTokenizer
 from espnet2_aac.text import normalize_caption
 
@@ -28,13 +27,13 @@ def preprocess(
 
 def collate(pad_id: int, items: Sequence[Item]) -> Batch:
     """`text` (C, L) holds every caption of the batch, and `text_clip` (C,) the clip of each."""
-    speech, speech_lengths = pad([torch.from_numpy(data["speech"]) for _, data in items])
-    texts = [torch.tensor(text) for _, data in items for text in data["text"]]
+    speech, speech_lengths = _pad([data["speech"] for _, data in items], 0)
+    text, text_lengths = _pad([np.array(text, np.int64) for _, data in items for text in data["text"]], pad_id)
     batch: dict[str, Any] = {
         "speech": speech,
         "speech_lengths": speech_lengths,
-        "text": pad_sequence(texts, batch_first=True, padding_value=pad_id),
-        "text_lengths": torch.tensor([len(text) for text in texts]),
+        "text": text,
+        "text_lengths": text_lengths,
         "text_clip": torch.tensor([clip for clip, (_, data) in enumerate(items) for _ in data["text"]]),
         "references": [data["references"] for _, data in items],
     }
@@ -43,3 +42,13 @@ def collate(pad_id: int, items: Sequence[Item]) -> Batch:
     if "embedding" in items[0][1]:
         batch["embedding"] = torch.from_numpy(np.stack([data["embedding"] for _, data in items]))
     return [uid for uid, _ in items], batch
+
+
+def _pad(rows: Sequence[np.ndarray], value: int) -> tuple[Tensor, Tensor]:
+    """In NumPy: PyTorch would give each of the loader's threads an OpenMP team. With more threads than cores, the
+    trainer's own team sleeps between operators, and a second core gains nothing."""
+    lengths = list(map(len, rows))
+    padded = np.full((len(rows), max(lengths), *rows[0].shape[1:]), value, rows[0].dtype)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return torch.from_numpy(padded), torch.tensor(lengths)
