@@ -12,7 +12,9 @@ from espnet2_aac.embedders.sentence import SentenceEmbedder, load_sentence_model
 with warnings.catch_warnings(action="ignore"):  # it imports from paths that have since moved
     from InstructorEmbedding.instructor import INSTRUCTOR_Pooling, INSTRUCTOR_Transformer
 
-_BATCH_SIZE = 32
+# Tokens in a batch. On a CPU, INSTRUCTOR-XL's activations then stay below the 32 MB from which glibc maps fresh pages
+# for each tensor.
+_CPU_TOKENS, _GPU_TOKENS = 256, 4096
 
 
 class _InstructedEncoder:
@@ -37,15 +39,27 @@ class Instructor:
         self._encoder = _InstructedEncoder(transformer)
         self._pooling = INSTRUCTOR_Pooling(transformer.auto_model.config.hidden_size, pooling_mode="mean")
         self._device, self._instruction = device, instruction
+        self._batch_tokens = _CPU_TOKENS if device == "cpu" else _GPU_TOKENS
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        by_length = torch.tensor([len(text) for text in texts]).argsort(stable=True)
+        tokens = self._encoder.tokenizer([self._instruction + text for text in texts])["input_ids"]
+        lengths, by_length = torch.tensor(list(map(len, tokens))).sort(stable=True)
         embeddings = []
-        for batch in by_length.split(_BATCH_SIZE):
+        for batch in by_length.split(_batch_sizes(lengths.tolist(), self._batch_tokens)):
             features = self._encoder.tokenize([[self._instruction, texts[index]] for index in batch])
             features = self._encoder.forward({key: value.to(self._device) for key, value in features.items()})
             for module in (self._pooling, *self._dense_and_norm):
                 features = module(features)
             embeddings.append(features["sentence_embedding"].float().cpu())
         return torch.cat(embeddings)[by_length.argsort()].numpy()
+
+
+def _batch_sizes(rising_lengths: Sequence[int], most_tokens: int) -> list[int]:
+    sizes: list[int] = []
+    for length in rising_lengths:
+        if sizes and (sizes[-1] + 1) * length <= most_tokens:
+            sizes[-1] += 1
+        else:
+            sizes.append(1)
+    return sizes

@@ -38,10 +38,11 @@ def load_sentence_model(source: str, device: str) -> SentenceTransformer:
 class SentenceEmbedder:
     def __init__(self, device: str, model: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
         self._model = load_sentence_model(model, device)
+        self._batch_size = 16 if device == "cpu" else 64  # on a CPU, larger ones leave the cache
 
     @staticmethod
     def assets(conf: Conf) -> list[Asset]:
         return [hub_asset(conf["model"], hub_layouts.sentence_model)]
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
-        return self._model.encode(list(texts), prompt="", batch_size=64, show_progress_bar=False)
+        return self._model.encode(list(texts), prompt="", batch_size=self._batch_size, show_progress_bar=False)

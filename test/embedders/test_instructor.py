@@ -29,6 +29,7 @@ def test_equals_sentence_transformers_with_the_prompt_left_out_of_the_mean(tmp_p
         reranking_embedder(EmbedderCard("instructor", {}, 24), f"instructor={tmp_path}"), device, "fp32"
     )
     np.testing.assert_allclose(local_copy(CAPTIONS), expected, atol=1e-5)
+    np.testing.assert_allclose(local_copy(CAPTIONS * 30), np.tile(expected, (30, 1)), atol=1e-5)  # several batches
     assert np.abs(with_prompt - expected).max() > 1e-2
 
 
