@@ -25,6 +25,7 @@ _MEL_BINS = 128
 _PATCH = 16  # frames and bins
 _FBANK_MEAN, _FBANK_STD = 15.41663, 6.55582
 _FRAME, _HOP = 400, 160  # samples
+_CPU_TOKENS = 384  # whose widest activations stay in the cache
 _MIN_SAMPLES = _FRAME + (_PATCH - 1) * _HOP
 
 
@@ -98,7 +99,7 @@ class Beats(AudioEncoder):
         return [clip[:count] for clip, count in zip(torch.cat(outputs, dim=2), counts, strict=True)]
 
     def _bias(self, tokens: int) -> Tensor:
-        """The relative bias (heads, P, P)."""
+        """The relative bias (heads, P, P), with the queries in reverse. In that order it is a view of 2P numbers."""
         offset = torch.arange(1 - tokens, tokens, device=self.relative_bias.weight.device)  # key − query
         distance = offset.abs()
         per_side = self.sizes.buckets // 2
@@ -106,7 +107,7 @@ class Beats(AudioEncoder):
         scaled = torch.log(distance.clamp(min=1) / exact) / math.log(self.sizes.max_distance / exact)
         far = (exact + (scaled * (per_side - exact)).long()).clamp(max=per_side - 1)
         bucket = torch.where(distance < exact, distance, far) + per_side * (offset > 0)
-        return self.relative_bias(bucket).T.contiguous().unfold(1, tokens, 1).flip(1).contiguous()
+        return self.relative_bias(bucket).T.contiguous().unfold(1, tokens, 1)
 
 
 def _spectrograms(wave: Tensor, samples: list[int]) -> list[Tensor]:
@@ -161,14 +162,20 @@ class _Block(nn.Module):
         """`padding` (B, P) is True where `x` (B, P, D) has no token."""
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # each (B, heads, P, d)
         update, reset = self.gate(q).unflatten(-1, (2, 4)).sum(-1).sigmoid().chunk(2, dim=-1)
-        gate = update * (reset * self.gate_scale - 1) + 2
+        q, gate = q.flip(2), (update * (reset * self.gate_scale - 1) + 2).flip(2)  # as in `bias`
         if x.is_cpu:
             heads = zip(q[0] * q.size(3) ** -0.5, k[0], v[0], gate[0], bias, strict=True)
             attended = torch.cat([_attend(*head) for head in heads], dim=1)[None]
         else:
-            mask = gate * bias if padding is None else (gate * bias).masked_fill_(padding[:, None, None], -math.inf)
+            mask = (gate * bias).contiguous()
+            mask = mask if padding is None else mask.masked_fill_(padding[:, None, None], -math.inf)
             attended = F.scaled_dot_product_attention(q, k, v, mask.to(q.dtype)).transpose(1, 2).flatten(2)
-        x = self.attention_norm(self.out(attended).add(x, alpha=self.residual_scale))
+        x = self.attention_norm(self.out(attended.flip(1)).add(x, alpha=self.residual_scale))
+        if x.is_cpu:
+            return torch.cat([self._feed_forward(part) for part in x.split(_CPU_TOKENS, dim=1)], dim=1)
+        return self._feed_forward(x)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
         return self.final_norm(self.fc2(F.gelu(self.fc1(x))).add(x, alpha=self.residual_scale))
 
 
