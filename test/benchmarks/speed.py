@@ -186,7 +186,8 @@ class Benchmark:
         @torch.enable_grad()
         def ours():
             features = [torch.from_numpy(read_matrix(f"{ark.name}:{offset}", checksum)).to(self.device) for _ in texts]
-            step(wrapper(*pad(features), *pad(texts), torch.arange(4), embeddings)[0].sum(), optimizers[0])
+            loss = wrapper(*pad(features), *pad(texts), torch.arange(4, device=self.device), embedding=embeddings)[0]
+            step(loss.sum(), optimizers[0])
 
         @torch.enable_grad()
         def theirs():
