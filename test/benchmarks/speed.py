@@ -141,8 +141,9 @@ class Benchmark:
             assert len(stock.stock_beam(self.bart, self.model.encode(*self.stock_features()).memory, BEAM)) == 30
 
         embedders = {name: Arithmetic(name, self.device, packs=False).wrap(embed) for name in self.arithmetics}
-        for own in embedders.values():
-            own(["a sound"])  # packs its weights
+        for name, own in embedders.items():  # the first call packs the weights
+            own(["a sound"])
+            ours(self.arithmetics[name], lambda texts: torch.ones(len(texts), 384).numpy())
         theirs = {"stock, sampling": partial(stock_sampling, self.bart, embed)}
         theirs["stock in bf16, sampling"] = partial(stock_sampling, *in_bf16)
         theirs |= {"stock, beam of 4": stock_beam} if with_beam else {}
