@@ -162,9 +162,13 @@ class Captioner:
         return [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in found]
 
     @property
+    def _batch_size(self) -> int:
+        return self._pipeline.config.clips_at_once(self._pipeline.device)
+
+    @property
     def _windows_at_once(self) -> int:
         """So many are in memory, to be grouped by length."""
-        return _BATCHES_SORTED * self._pipeline.config.clips_at_once(self._pipeline.device)
+        return _BATCHES_SORTED * self._batch_size
 
     def _caption_windows(self, windows: Sequence[Window]) -> list[list[Caption]]:
         return _caption_by_length(self._pipeline, windows)

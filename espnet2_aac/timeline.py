@@ -1,6 +1,7 @@
 """The windows of many recordings, captioned in batches while they are read."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
@@ -26,7 +27,7 @@ def window_length(captioner: Captioner, seconds: float | None) -> float:
 
 def caption_each(captioner: Captioner, recordings: Iterable[Iterable[Window]]) -> Iterator[Iterator[Captioned]]:
     """An iterator for each recording, to be used in turn. One that fails raises there, and the others go on."""
-    batches = _ahead(_batches(_read(recordings), captioner._windows_at_once))
+    batches = _ahead(_batches(_read(recordings), captioner._windows_at_once, captioner._batch_size))
     steps = (step for batch in batches for step in _captioned(captioner, batch))
     for _, own in itertools.groupby(steps, itemgetter(0)):
         yield _until_the_end(own)
@@ -41,14 +42,18 @@ def _read(recordings: Iterable[Iterable[Window]]) -> Iterator[_Step[Window]]:
             yield number, error
 
 
-def _batches(steps: Iterable[_Step[Window]], size: int) -> Iterator[list[_Step[Window]]]:
-    """Each with `size` windows, and no step held back that need not wait for one."""
-    batch, windows = [], 0
-    for step in steps:
-        batch.append(step)
-        if (windows := windows + isinstance(step[1], Window)) in (0, size):
+def _batches(steps: Iterable[_Step[Window]], size: int, of_one: int) -> Iterator[list[_Step[Window]]]:
+    """Each with `size` windows, or with `of_one` from one recording, which are of like length as they come.
+
+    No step is held back that need not wait for a window.
+    """
+    batch, windows = [], Counter[int]()
+    for number, item in steps:
+        batch.append((number, item))
+        windows[number] += isinstance(item, Window)
+        if windows.total() in (0, size) or windows[number] == of_one:
             yield batch
-            batch, windows = [], 0
+            batch, windows = [], Counter()
     yield batch
 
 

@@ -5,6 +5,8 @@ import pytest
 import soundfile
 
 from espnet2_aac import AacError, Captioner
+from espnet2_aac.fileio.windows import audio_windows
+from espnet2_aac.timeline import caption_each
 from test.support.tiny import noise, write_noise
 
 
@@ -22,6 +24,13 @@ def test_a_batch_gives_what_single_calls_give(captioner, tmp_path):
         assert [(c.text, c.start, c.end) for c in found] == [(c.text, c.start, c.end) for c in alone]
         assert [c.score for c in found] == pytest.approx([c.score for c in alone], abs=1e-4)
     assert captioner.batch([]) == []
+
+
+def test_a_long_recording_is_read_at_most_two_batches_ahead(captioner):
+    read = []
+    windows = (read.append(window) or window for window in audio_windows(noise(13), 0.5, 16000))
+    waiting = [len(read) - done for done, _ in enumerate(next(caption_each(captioner, [windows])))]
+    assert len(waiting) == 26 and max(waiting) <= 2 * 4
 
 
 def test_bad_clips_are_named(captioner):
