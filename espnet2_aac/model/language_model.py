@@ -55,6 +55,7 @@ class LanguageModel(Decoder):
         self.prompt = nn.Buffer(torch.tensor(words), persistent=False)
         arguments = inspect.signature(base.forward).parameters
         self._stack, self._takes_positions = stack, "position_ids" in arguments
+        self._limit = getattr(base.config, "max_position_embeddings", None)
         self._shares_prefix = self._takes_positions and "cache" in arguments and _takes_any_mask(base)
         if not self._shares_prefix:
             logger.warning("%s cannot share the audio between a clip's candidates, so it decodes slowly", pretrained)
@@ -83,6 +84,21 @@ class LanguageModel(Decoder):
         real = F.pad(real, (0, tokens.size(1)), value=True)
         return self.run(inputs, real.long(), _positions(real), tokens.size(1), use_cache=False)
 
+    def _logits_at(self, wanted: Tensor, memory: Tensor, memory_lengths: Tensor, tokens: Tensor) -> Tensor:
+        """With no padding: several captions and their audio lie end to end in a row, and each sees only its own."""
+        if not self._shares_prefix:
+            return super()._logits_at(wanted, memory, memory_lengths, tokens)
+        prefix, real = self.prefix(memory, memory_lengths)
+        inputs = torch.cat([prefix, self.embed(tokens, from_start=True)], dim=1)
+        padded = inputs, torch.cat([real, wanted], dim=1), F.pad(wanted, (prefix.size(1), 0))
+        together, logits = max(1, min(self._limit or _WIDE_WINDOW, _WIDE_WINDOW) // inputs.size(1)), []
+        for own, real, kept in zip(*(part.split(together) for part in padded), strict=True):
+            places = real.nonzero(as_tuple=True)
+            mask = _additive((places[0][:, None] == places[0]).tril()[None], own.dtype)
+            row, positions, kept = (part[places][None] for part in (own, _positions(real), kept))
+            logits.append(self.run(row, mask, positions, kept, use_cache=False))
+        return torch.cat(logits)
+
     def start(self, encoded: Encoded) -> Stepper:
         return _TreeStepper(self, encoded) if self._shares_prefix else super().start(encoded)
 
@@ -106,14 +122,14 @@ class LanguageModel(Decoder):
             tokens = torch.cat([first, tokens[:, 1:]], dim=1)
         return self._embedding(tokens)
 
-    def run(self, inputs: Tensor, mask: Tensor, positions: Tensor, wanted: int, **options: Any) -> Tensor:
-        """The logits at the last `wanted` positions."""
-        limit = getattr(self.base.config, "max_position_embeddings", None)
-        if limit and inputs.size(1) > limit:
-            raise AacError(f"audio, prompt and caption take {inputs.size(1)} of {limit} positions; raise stack")
+    def run(self, inputs: Tensor, mask: Tensor, positions: Tensor, wanted: int | Tensor, **options: Any) -> Tensor:
+        """Logits (B, wanted, vocabulary) at the last positions, or (N, vocabulary) where `wanted` (B, P) is True."""
+        if self._limit and inputs.size(1) > self._limit:
+            raise AacError(f"audio, prompt and caption take {inputs.size(1)} of {self._limit} positions; raise stack")
         options |= {"position_ids": positions} if self._takes_positions else {}
         logits = self.base(inputs_embeds=inputs, attention_mask=mask, logits_to_keep=wanted, **options).logits
-        return logits[:, -wanted:, : self.vocabulary.size].float()  # an embedding may have rows to spare
+        logits = logits[:, -wanted:] if isinstance(wanted, int) else logits
+        return logits[..., : self.vocabulary.size].float()  # an embedding may have rows to spare
 
     @property
     def _embedding(self) -> nn.Module:
@@ -147,10 +163,15 @@ class _TreeStepper(Stepper):
         past = self._sees.new_zeros(*shape, self._sees.size(1)).index_put_(places, self._sees)
         sees = torch.cat([past, itself], dim=2)
         self._sees = sees[places]
-        mask = torch.zeros_like(sees, dtype=inputs.dtype).masked_fill_(~sees, torch.finfo(inputs.dtype).min)
+        wanted = sees.new_zeros(shape).index_put_(places, sees.new_ones(()))
         positions = (self._lengths + step)[:, None].expand(shape)
         options = {"cache": self._cache, "use_cache": True}
-        return self._decoder.run(inputs, mask[:, None], positions, shape[1], **options)[places].log_softmax(dim=1)
+        return self._decoder.run(inputs, _additive(sees, inputs.dtype), positions, wanted, **options).log_softmax(dim=1)
+
+
+def _additive(sees: Tensor, dtype: torch.dtype) -> Tensor:
+    """(B, queries, keys), True where one sees the other, as a mask that transformers takes as it is."""
+    return torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)[:, None]
 
 
 def _positions(real: Tensor) -> Tensor:

@@ -55,6 +55,25 @@ def test_the_stepper_equals_teacher_forcing_with_a_lora(kind, device, tmp_path, 
     assert ("decodes slowly" in caplog.text) == (kind == "bloom")
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("copies", [1, 40])  # in one row, and in several
+def test_teacher_forcing_runs_no_padding_and_gives_the_padded_logits_and_gradients(kind, copies, device, tmp_path):
+    conf = LORA | {"pretrained": write_model(tmp_path, kind), "lora_conf": {"init_lora_weights": False}}
+    decoder, encoded = build_decoder("language_model", conf, 16, VOCABULARY).to(device).eval(), memory(device)
+    heard = encoded.memory.repeat(copies, 1, 1), encoded.lengths.repeat(copies)
+    targets, lengths = torch.randint(3, 60, (3 * copies, 6)).to(device), torch.tensor([2, 6, 1] * copies).to(device)
+    inputs = torch.cat([torch.full_like(targets[:, :1], 2), targets[:, :-1]], dim=1)
+    padded, rows = decoder(*heard, inputs)[torch.arange(6).to(device) < lengths[:, None]], []
+    decoder.base.register_forward_pre_hook(lambda _, __, k: rows.extend(k["inputs_embeds"]), with_kwargs=True)
+    packed, _ = decoder.teacher_force(*heard, targets, lengths)
+    audio, text = 5 + 2 + 3, 3 * 3 + 2 + 6 + 1
+    assert sum(map(len, rows)) == copies * (audio + text) and len(rows) == 1 + (copies > 1)
+    assert torch.allclose(packed, padded, atol=1e-4)
+    trained = [parameter for parameter in decoder.parameters() if parameter.requires_grad]
+    for ours, theirs in zip(*(torch.autograd.grad(x.square().mean(), trained) for x in (packed, padded)), strict=True):
+        assert torch.allclose(ours, theirs, atol=1e-4)
+
+
 @torch.no_grad()
 def test_it_reads_the_audio_then_the_prompt_and_keeps_one_copy_of_them(tmp_path):
     conf = LORA | {"pretrained": write_model(tmp_path), "train": "none"}
