@@ -26,8 +26,8 @@ augmentations_conf:
 
 # There is nothing else to pre-train on, so this phase is only the warm-up.
 max_epoch: 1
-batch_size: 32
+batch_size: 64
 accum_grad: 1
 num_workers: 1
-optim_conf: {lr: 2.0e-3, weight_decay: 0.05}
-scheduler_conf: {warmup_steps: 100}
+optim_conf: {lr: 3.0e-3, weight_decay: 0.05}
+scheduler_conf: {warmup_steps: 50}
