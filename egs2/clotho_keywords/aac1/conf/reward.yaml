@@ -1,6 +1,7 @@
 # Reward training after fine-tuning: ./run.sh --reward_config conf/reward.yaml
-max_epoch: 2
-optim_conf: {lr: 3.0e-4}
+max_epoch: 6
+epoch_clips: 3839
+optim_conf: {lr: 6.0e-4}
 scheduler_conf: {warmup_steps: 10}
 best_model_criterion: [[valid, cider_d, max]]
 keep_nbest_models: 1
