@@ -1,7 +1,10 @@
 """Our forward pass against what the authors' implementation computes with the same weights."""
 
 import json
+import os
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 import pytest
@@ -52,11 +55,30 @@ def assert_close(ours, expected):
     np.testing.assert_allclose(torch.as_tensor(ours).detach().cpu(), expected, atol=1e-4, rtol=0)
 
 
+@pytest.fixture(scope="module")
+def portable_process():
+    """A process whose FFT rounds as on every x86 CPU.
+
+    The reference holds the rounding of its fp32 filterbank, which moves a feature by up to 1.6e-4, and MKL gives Intel's
+    CPUs another FFT unless it is told so before its first call.
+    """
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        process.submit(os.putenv, "MKL_CBWR", "COMPATIBLE").result()
+        yield process
+
+
+def beats_features(checkpoint, wave, device):
+    torch.backends.cudnn.allow_tf32 = False
+    encoder = build_encoder("beats", {"checkpoint": str(checkpoint)}).to(device)
+    return extract_features(encoder, [torch.from_numpy(wave).to(device)])[0].cpu().numpy()
+
+
 @pytest.mark.parametrize("source", ["beats.pt", "released"])
 @pytest.mark.parametrize("clip", ["dog", "long"])
-def test_beats_features_from_either_format(reference, source, clip):
-    encoder = build_encoder("beats", {"checkpoint": str(reference.folder / source)}).to(reference.device)
-    assert_close(extract_features(encoder, [reference.waves[clip]])[0], reference.arrays[f"{clip}.beats_block10"])
+def test_beats_features_from_either_format(reference, portable_process, source, clip):
+    wave = reference.waves[clip].cpu().numpy()
+    features = portable_process.submit(beats_features, reference.folder / source, wave, reference.device).result()
+    assert_close(features, reference.arrays[f"{clip}.beats_block10"])
 
 
 @pytest.mark.parametrize("clip", ["dog", "long"])
