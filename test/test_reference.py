@@ -59,8 +59,8 @@ def assert_close(ours, expected):
 def portable_process():
     """A process whose FFT rounds as on every x86 CPU.
 
-    The reference holds the rounding of its fp32 filterbank, which moves a feature by up to 1.6e-4, and MKL gives Intel's
-    CPUs another FFT unless it is told so before its first call.
+    The reference holds the rounding of its fp32 filterbank, which moves a feature by up to 1.6e-4. MKL gives Intel's
+    CPUs another FFT, unless it is told not to before its first call.
     """
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         process.submit(os.putenv, "MKL_CBWR", "COMPATIBLE").result()
