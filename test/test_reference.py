@@ -62,13 +62,12 @@ def portable_process():
     The reference holds the rounding of its fp32 filterbank, which moves a feature by up to 1.6e-4. MKL gives Intel's
     CPUs another FFT, unless it is told not to before its first call.
     """
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        process.submit(os.putenv, "MKL_CBWR", "COMPATIBLE").result()
+    with ProcessPoolExecutor(1, get_context("spawn"), os.putenv, ("MKL_CBWR", "COMPATIBLE")) as process:
         yield process
 
 
 def beats_features(checkpoint, wave, device):
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False  # the `device` fixture does not reach this process
     encoder = build_encoder("beats", {"checkpoint": str(checkpoint)}).to(device)
     return extract_features(encoder, [torch.from_numpy(wave).to(device)])[0].cpu().numpy()
 
