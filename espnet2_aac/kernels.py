@@ -16,7 +16,6 @@ type Product = Callable[[Tensor, Tensor | None], Tensor]  # of the input (..., K
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _INSTRUCTIONS = {"bf16": ("avx512_bf16", "amx_bf16"), "int8": ("avx512_vnni", "avx_vnni", "amx_int8")}
 _USUAL_ROWS = 64  # a hint for the layout, which serves any number
-_ZERO = 128  # VNNI multiplies unsigned by signed bytes, so inputs are shifted
 
 
 @cache
@@ -42,34 +41,38 @@ def bf16_product(weight: Tensor, pack: bool) -> Product:
 
 def int8_product(weight: Tensor, pack: bool) -> Product:
     """Each row of the weight and of the input has its own scale, so no token's rounding depends on another's."""
-    scales = _scales(weight)
-    whole = (weight / scales).round_()
-    scales, shift = scales[:, 0], -_ZERO * whole.sum(dim=1) * scales[:, 0]
-    if is_native("int8"):
-        packed = torch.ops.onednn.qlinear_prepack(whole.to(torch.int8).contiguous(), [_USUAL_ROWS, weight.size(1)])
-        rest = (1.0, 0, packed, scales, torch.zeros(len(scales), dtype=torch.long), shift, 1.0, 0, torch.float32)
-
-        def multiply(shifted: Tensor) -> Tensor:
-            return torch.ops.onednn.qlinear_pointwise(shifted, *rest, "none", [], "")
-    else:
-        plain = fp32_product(whole.mul_(scales[:, None]), pack)
-
-        def multiply(shifted: Tensor) -> Tensor:
-            return plain(shifted.float().sub_(_ZERO), None)
+    scales = weight.abs().amax(dim=1).clamp_(min=1e-20) / 127
+    whole = (weight / scales[:, None]).round_()
+    sums, multiply = whole.sum(dim=1) * scales, _byte_product(whole, scales)
 
     def product(x: Tensor, bias: Tensor | None) -> Tensor:
-        rows = x.reshape(-1, x.size(-1))
-        own = _scales(rows)
-        # The cast is four times as quick by way of int16.
-        y = multiply((rows * own.reciprocal()).add_(_ZERO + 0.5).short().byte()).mul_(own)
-        return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], -1)
+        levels, step, least = _to_bytes(x)
+        y = multiply(levels)
+        y = y.mul_(step) if bias is None else torch.addcmul(bias, y, step, out=y)
+        return y.addcmul_(least, sums)
 
     return product
 
 
-def _scales(rows: Tensor) -> Tensor:
-    """(R, 1). Two reductions are quicker than `aminmax` or `abs`."""
-    return torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).clamp_(min=1e-20) / 127
+def _to_bytes(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Levels (..., K) from 0 to 255, and each row's step and least value (..., 1): `x` ≈ levels × step + least.
+
+    The operator was made for embedding tables, and no other does this in one pass. It ends each row with the two
+    floats. It skips a NaN, which the row's sum carries on.
+    """
+    rows = torch.ops.quantized.embedding_bag_byte_prepack.default(x)
+    floats = rows[..., -8:].clone(memory_format=torch.contiguous_format).view(torch.float32)
+    return rows[..., :-8], floats[..., :1], floats[..., 1:].add(x.sum(dim=-1, keepdim=True), alpha=0)
+
+
+def _byte_product(whole: Tensor, scales: Tensor) -> Callable[[Tensor], Tensor]:
+    """Multiplies unsigned bytes (..., K) by a weight, given as whole numbers (N, K) and the scale of each row."""
+    if not is_native("int8"):
+        plain = fp32_product(whole * scales[:, None], True)
+        return lambda levels: plain(levels.float(), None)
+    packed = torch.ops.onednn.qlinear_prepack(whole.to(torch.int8).contiguous(), [_USUAL_ROWS, whole.size(1)])
+    rest = (1.0, 0, packed, scales, torch.zeros(len(scales), dtype=torch.long), None, 1.0, 0, torch.float32)
+    return lambda levels: torch.ops.onednn.qlinear_pointwise.default(levels, *rest, "none", [], "")
 
 
 PRODUCTS = {"fp32": fp32_product, "bf16": bf16_product, "int8": int8_product}

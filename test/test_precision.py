@@ -45,6 +45,27 @@ def test_any_layer_is_rounded_as_asked_and_each_row_on_its_own(cpu, caplog, prec
     assert error(compute(x[1]), layer(x[1])) < most
 
 
+@pytest.mark.parametrize("precision", ERRORS)
+@pytest.mark.parametrize("damage", [torch.nan, torch.inf])
+@torch.no_grad()
+def test_rounding_hides_no_damaged_value(cpu, precision, damage):
+    x = torch.randn(3, 64)
+    x[1, 20] = damage
+    found = Arithmetic(precision, "cpu").wrap(torch.nn.Linear(64, 32))(x)
+    assert found.isfinite().sum(dim=1).tolist() == [32, 0, 32]
+
+
+@pytest.mark.parametrize("precision", ERRORS)
+@pytest.mark.parametrize("shape", [(1, 37), (5, 1, 3), (2, 3, 4, 64)])
+@torch.no_grad()
+def test_an_input_can_have_any_shape_and_strides_and_lie_far_from_zero(cpu, precision, shape):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(shape[-1], 17, bias=False), 5 + torch.randn(shape)
+    compute = Arithmetic(precision, "cpu").wrap(layer)
+    for own in x, x.mT.contiguous().mT, x.repeat_interleave(2, dim=-1)[..., ::2]:
+        assert compute(own).shape == (*shape[:-1], 17) and error(compute(own), layer(x)) < ERRORS[precision][1]
+
+
 def test_training_is_left_alone():
     layer, x = torch.nn.Linear(32, 32), torch.randn(4, 32)
     found = Arithmetic("int8", "cpu").wrap(layer)(x)
