@@ -28,9 +28,11 @@ def is_native(precision: str) -> bool:
 def fp32_product(weight: Tensor, pack: bool) -> Product:
     if not (_HAS_ONEDNN and weight.is_cpu):
         return lambda x, bias: F.linear(x, weight, bias)
-    weight = weight.contiguous()
-    own = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS) if pack else weight
-    return lambda x, bias: torch.ops.mkldnn._linear_pointwise(x, own, bias, "none", [], "")
+    if pack:
+        own = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
+    else:  # any other strides get a slow kernel
+        own = weight if weight.T.is_contiguous() else weight.contiguous()
+    return lambda x, bias: torch.ops.mkldnn._linear_pointwise.default(x, own, bias, "none", [], "")
 
 
 def bf16_product(weight: Tensor, pack: bool) -> Product:
