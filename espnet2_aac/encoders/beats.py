@@ -181,4 +181,5 @@ class _Block(nn.Module):
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, bias: Tensor) -> Tensor:
     """One head. As two `linear` calls it gets an `Arithmetic`'s kernels, which beat PyTorch's fused attention."""
-    return F.linear(F.linear(q, k).float().addcmul_(gate, bias).softmax(dim=1), v.T)
+    scores = F.linear(q, k).float().addcmul_(gate, bias)
+    return F.linear(torch.softmax(scores, 1, out=None if scores.requires_grad else scores), v.contiguous().T)
