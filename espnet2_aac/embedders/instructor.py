@@ -37,6 +37,7 @@ class Instructor:
     ) -> None:
         transformer, _, *self._dense_and_norm = load_sentence_model(model, device)
         self._encoder = _InstructedEncoder(transformer)
+        rectify_in_place(transformer)
         self._pooling = INSTRUCTOR_Pooling(transformer.auto_model.config.hidden_size, pooling_mode="mean")
         self._device, self._instruction = device, instruction
         self._batch_tokens = _CPU_TOKENS if device == "cpu" else _GPU_TOKENS
@@ -53,6 +54,13 @@ class Instructor:
                 features = module(features)
             embeddings.append(features["sentence_embedding"].float().cpu())
         return torch.cat(embeddings)[by_length.argsort()].numpy()
+
+
+def rectify_in_place(t5: torch.nn.Module) -> None:
+    """T5 keeps no input of a ReLU, which in INSTRUCTOR-XL is 16 times as wide as the model."""
+    for module in t5.modules():
+        if isinstance(module, torch.nn.ReLU):
+            module.inplace = True
 
 
 def _batch_sizes(rising_lengths: Sequence[int], most_tokens: int) -> list[int]:

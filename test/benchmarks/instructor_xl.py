@@ -6,6 +6,7 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import T5Config, T5EncoderModel
 
 from espnet2_aac.embedders import EMBEDDERS
+from espnet2_aac.embedders.instructor import rectify_in_place
 from espnet2_aac.fileio import hub_layouts
 from espnet2_aac.fileio.hub import fetch
 
@@ -22,5 +23,6 @@ def random_instructor_xl(scratch, size, device):
         large = T5EncoderModel(XL)
     for parameter in large.to_empty(device=device).parameters():
         parameter.data.uniform_(-0.02, 0.02)
+    rectify_in_place(large)
     embedder._encoder.auto_model = large.eval()
     return embedder
