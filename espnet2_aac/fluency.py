@@ -101,6 +101,7 @@ class FluencyDetector:
 
         from transformers import AutoConfig
 
+        from espnet2_aac.fileio.blank import BlankParameters
         from espnet2_aac.fileio.weights import load_strictly, load_torch_file
 
         content = load_torch_file(path)
@@ -109,7 +110,8 @@ class FluencyDetector:
         encoder = _fetch_encoder_parts(content["model_type"])
         self._tokenizer = load_tokenizer(encoder, content["model_type"])
         try:
-            self._classifier = _untrained_classifier(AutoConfig.from_pretrained(encoder, trust_remote_code=False))
+            with BlankParameters():
+                self._classifier = _untrained_classifier(AutoConfig.from_pretrained(encoder, trust_remote_code=False))
         except (OSError, ValueError) as error:
             raise AacError(f"{path}: its encoder {encoder} cannot be loaded ({first_line(error)})") from error
         content["state_dict"].pop("encoder.embeddings.position_ids", None)  # older transformers saved it

@@ -14,6 +14,7 @@ import torch
 
 from espnet2_aac import AacError, Captioner
 from espnet2_aac.fileio.datadir import read_mapping
+from espnet2_aac.store.load import load_model
 from espnet2_aac.store.nbest import read_nbest
 from test.support import toy
 from test.support.tiny import noise, write_noise
@@ -83,6 +84,18 @@ def test_a_packed_model_reranks_with_the_embedder_of_stage_11(work):
     ranked = read_nbest(work.root / "exp/sized/decode/decode/synth_test/ranked.jsonl")["synth_test-00000"]
     found = packed(read_mapping(work.root / "data/synth_test/wav.scp")["synth_test-00000"])
     assert [c.similarity for c in found] == pytest.approx([h.similarity for h in ranked.hypotheses], abs=1e-4)
+
+
+@pytest.mark.parametrize("plug_in", [False, True])
+def test_opening_a_model_draws_random_weights_only_for_a_plug_in(finished, tmp_path, plug_in):
+    def name_its_class(card):
+        card["architecture"]["postencoder"] = "espnet2_aac.model.conformer:Conformer"
+
+    model = repack(finished.exp / "model.zip", tmp_path / "model.zip", name_its_class if plug_in else None)
+    with torch.profiler.profile() as profile:
+        load_model(model, allow_import=True)
+    draws = sum(event.name == "aten::normal_" for event in profile.events())
+    assert draws > 10 if plug_in else draws == 1  # BEATs' position kernel is drawn before it is a parameter
 
 
 def test_silence_gets_a_caption(captioner):

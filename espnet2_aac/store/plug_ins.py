@@ -29,6 +29,11 @@ def plug_ins(card: ModelCard) -> list[tuple[Registry, str]]:
     return [(registry, name) for registry, name in named if name.lower() not in registry.built_in]
 
 
+def is_built_in(card: ModelCard) -> bool:
+    """Whether all that its stored weights go into is ours."""
+    return all(registry in (EMBEDDERS, SCORERS) for registry, _ in plug_ins(card))
+
+
 def packages(card: ModelCard) -> dict[str, str]:
     """By plug-in, for those that are installed here or that the card knows."""
     return card.packages | {name: own for registry, name in plug_ins(card) if (own := registry.package(name))}

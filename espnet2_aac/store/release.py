@@ -10,6 +10,7 @@ from espnet2_aac.config import Conf
 from espnet2_aac.encoders.base import build_encoder
 from espnet2_aac.encoders.beats_checkpoint import convert_beats, keep_blocks
 from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.blank import BlankParameters
 from espnet2_aac.fileio.formats import parse_json
 from espnet2_aac.fileio.weights import State, load_strictly, load_torch_file, with_prefix
 from espnet2_aac.model.caption_model import POSITION_OFFSET, CaptionModel
@@ -49,9 +50,10 @@ def load_release(folder: Path) -> TrainedModel:
         raise AacError(f"{folder}: not in the format of the authors' release: {error} is missing or wrong") from error
 
     sizes, encoder_state = convert_beats(with_prefix(published, "encoder."), {}, path)
-    encoder = build_encoder("beats", {"checkpoint": None, "layer": layer, "sizes": asdict(sizes)})
+    with BlankParameters():
+        encoder = build_encoder("beats", {"checkpoint": None, "layer": layer, "sizes": asdict(sizes)})
+        model = CaptionModel(architecture).eval()
     load_strictly(encoder, keep_blocks(encoder_state, layer), path)
-    model = CaptionModel(architecture).eval()
     load_strictly(model, state, path)
     size = architecture.embedding_size
     card = ModelCard(

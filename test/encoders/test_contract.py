@@ -4,7 +4,8 @@ import transformers
 
 from espnet2_aac import AacError, check_encoder
 from espnet2_aac.encoders import ENCODERS
-from espnet2_aac.encoders.base import build_encoder, extract_features
+from espnet2_aac.encoders.base import build_encoder, extract_features, portable_conf
+from espnet2_aac.fileio.blank import BlankParameters
 from test.support.tiny import BEATS_SIZES, noise
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
@@ -59,6 +60,17 @@ def test_the_cases_cover_every_built_in():
 @pytest.mark.parametrize(("name", "conf"), CASES)
 def test_every_encoder_keeps_the_contract(name, conf, folders):
     assert check_encoder(name, conf | ({"model": str(folders / conf["model"])} if "model" in conf else {})) is None
+
+
+@pytest.mark.parametrize(("name", "conf"), CASES)
+def test_an_encoder_that_is_built_blank_and_loaded_gives_the_same_features(name, conf, folders):
+    conf = conf | ({"model": str(folders / conf["model"])} if "model" in conf else {})
+    encoder, wave = build_encoder(name, conf), [torch.from_numpy(noise(1.0))]
+    with BlankParameters():
+        blank = build_encoder(name, portable_conf(encoder, conf))
+    assert not any(layer.weight.any() for layer in blank.modules() if isinstance(layer, torch.nn.Linear))
+    blank.load_state_dict(encoder.state_dict())
+    assert torch.equal(extract_features(blank, wave)[0], extract_features(encoder, wave)[0])
 
 
 @pytest.mark.parametrize("name", ["beats", "ast", "wav2vec2", "whisper"])
