@@ -12,6 +12,8 @@ import torch
 
 from espnet2_aac.kernels import fp32_product
 
+_PRODUCTS = re.compile(r"linear_pointwise|::(add|b)?mm$|mkldnn_convolution|flash_attention")
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -48,6 +50,13 @@ def in_turn(functions, device, rounds):
     return [
         Cost(statistics.median(c.seconds for c in own), statistics.median(c.megabytes for c in own)) for own in costs
     ]
+
+
+def seconds_in_products(function):
+    """The time that `function` spends inside a CPU's matrix products, convolutions and fused attention."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return sum(own.self_cpu_time_total for own in profile.key_averages() if _PRODUCTS.search(own.key)) / 1e6
 
 
 @torch.no_grad()

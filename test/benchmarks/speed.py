@@ -34,7 +34,7 @@ from espnet2_aac.settings.training import TrainConfig
 from espnet2_aac.store.tokenizer import CaptionTokenizer
 from espnet2_aac.text import normalize_caption
 from test.benchmarks.instructor_xl import random_instructor_xl
-from test.benchmarks.measure import describe, in_turn, matmul_rate
+from test.benchmarks.measure import describe, in_turn, matmul_rate, seconds_in_products
 from test.support import shell, stock, tiny
 
 SAMPLES, TOKENS, STEPS, WIDTH = 360_000, 1120, 373, 768
@@ -217,6 +217,7 @@ def main():
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=3, help="the median of so many is shown")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--products", action="store_true", help="on a CPU, also profile our matrix products")
     args = parser.parse_args()
     torch.backends.cudnn.allow_tf32 = False
     rate = matmul_rate(args.device)
@@ -245,6 +246,9 @@ def print_rows(title, task, args, rate, notes):
         )
         memory = f"{ours['fp32'].megabytes:.0f} / {cost.megabytes:.0f}"
         print(f"| {title} | {against} | {cost.seconds:.2f} s | {times} | {memory} |", flush=True)
+    if args.products and args.device == "cpu":
+        inside = "; ".join(f"{name} {seconds_in_products(own):.2f} s" for name, own in task.ours.items())
+        notes.append(f"{title}: our products alone take {inside}.")
     if task.flop:
         notes.append(f"{title}: in fp32, {task.flop / ours['fp32'].seconds / rate:.0%} of that rate.")
 
