@@ -1,5 +1,7 @@
 """Building a module whose weights are about to be loaded, without first drawing random ones."""
 
+from collections.abc import Sized
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -19,3 +21,8 @@ class BlankParameters(TorchFunctionMode):
                 tensor.detach().zero_()
                 return tensor
         return function(*args, **kwargs)
+
+
+def blank_unless(plug_ins: Sized) -> AbstractContextManager[Any]:
+    """A plug-in may keep something of its random start that it does not store."""
+    return nullcontext() if plug_ins else BlankParameters()

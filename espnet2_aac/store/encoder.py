@@ -7,9 +7,11 @@ import torch
 from espnet2_aac.config import Conf
 from espnet2_aac.encoders.base import AudioEncoder, build_encoder, extract_features, portable_conf
 from espnet2_aac.errors import AacError
+from espnet2_aac.fileio.blank import blank_unless
 from espnet2_aac.fileio.fingerprint import digest
 from espnet2_aac.fileio.weights import State, load_strictly, state_from_bytes
 from espnet2_aac.store.card import EncoderCard
+from espnet2_aac.store.plug_ins import encoder_plug_ins
 
 _PROBE_SECONDS = 10
 
@@ -46,7 +48,8 @@ def encoder_state(card: EncoderCard, data: bytes, where: object) -> State:
 
 
 def restore_encoder(card: EncoderCard, state: State, where: object) -> AudioEncoder:
-    encoder = build_encoder(card.name, card.conf)
+    with blank_unless(encoder_plug_ins(card)):
+        encoder = build_encoder(card.name, card.conf)
     load_strictly(encoder, state, where)
     if (card.sample_rate, card.bands) != (encoder.sample_rate, getattr(encoder, "bands", 1)):
         raise AacError(f"{where}: its card's sample_rate or bands are not those of its encoder")

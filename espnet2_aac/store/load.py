@@ -1,7 +1,6 @@
 """Opening a model of any kind. Nothing in a model's files is run as code."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.blank import BlankParameters
+from espnet2_aac.fileio.blank import blank_unless
 from espnet2_aac.fileio.weights import State, load_checkpoint, load_strictly, state_from_bytes, with_prefix
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.settings.model import RELEASE_FILES
@@ -18,7 +17,7 @@ from espnet2_aac.store.encoder import encoder_digest, encoder_state, restore_enc
 from espnet2_aac.store.files import Read, readers
 from espnet2_aac.store.locate import locate_model
 from espnet2_aac.store.members import member_names, require_fit
-from espnet2_aac.store.plug_ins import Allowed, is_built_in, naming_packages, require_trusted
+from espnet2_aac.store.plug_ins import Allowed, model_plug_ins, naming_packages, require_trusted
 from espnet2_aac.store.release import load_release
 from espnet2_aac.store.shapes import require_encoder_shapes, require_model_shapes
 from espnet2_aac.store.tokenizer import CaptionTokenizer
@@ -87,12 +86,10 @@ def _assemble(card: ModelCard, state: State, read: Read, where: Path) -> Trained
         encoder = encoder_state(card.encoder, *read(ENCODER_FILE))
     require_model_shapes(card, own, where)
     require_encoder_shapes(card, encoder, where)
-    # A plug-in may keep something of its random start that it does not store.
-    with BlankParameters() if is_built_in(card) else nullcontext():
+    with blank_unless(model_plug_ins(card.architecture)):
         model = CaptionModel(card.architecture).eval()
-        load_strictly(model, own, where)
-        restored = restore_encoder(card.encoder, encoder, where)
-    return TrainedModel(card, restored, model, _tokenizer(card, read), objective)
+    load_strictly(model, own, where)
+    return TrainedModel(card, restore_encoder(card.encoder, encoder, where), model, _tokenizer(card, read), objective)
 
 
 def _tokenizer(card: ModelCard, read: Read) -> CaptionTokenizer:

@@ -10,28 +10,33 @@ from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import DECODERS, FUSIONS, POSTENCODERS
 from espnet2_aac.registry import MissingPlugIn, Registry
-from espnet2_aac.settings.model import streams_of
-from espnet2_aac.store.card import ModelCard
+from espnet2_aac.settings.model import Architecture, streams_of
+from espnet2_aac.store.card import EncoderCard, ModelCard
 
 type Allowed = bool | Collection[str]  # every `module:Class` name in the model, or only these
+type Named = tuple[Registry, str]
 
 
-def plug_ins(card: ModelCard) -> list[tuple[Registry, str]]:
-    architecture, weights = card.architecture, card.inference.get("rerank_conf")
-    named = [
-        *((ENCODERS, stream.encoder) for stream in streams_of(card.encoder.name, card.encoder.conf)),
-        *([(FUSIONS, architecture.fusion.name)] if architecture.fusion else []),
-        (POSTENCODERS, architecture.postencoder),
-        (DECODERS, architecture.decoder),
+def plug_ins(card: ModelCard) -> list[Named]:
+    weights = card.inference.get("rerank_conf")
+    rerankers = [
         *([(EMBEDDERS, card.embedder.name)] if card.embedder else []),
         *((SCORERS, name) for name in (weights if isinstance(weights, dict) else ())),
     ]
+    return encoder_plug_ins(card.encoder) + model_plug_ins(card.architecture) + _not_built_in(rerankers)
+
+
+def encoder_plug_ins(card: EncoderCard) -> list[Named]:
+    return _not_built_in([(ENCODERS, stream.encoder) for stream in streams_of(card.name, card.conf)])
+
+
+def model_plug_ins(architecture: Architecture) -> list[Named]:
+    fusion = [(FUSIONS, architecture.fusion.name)] if architecture.fusion else []
+    return _not_built_in([*fusion, (POSTENCODERS, architecture.postencoder), (DECODERS, architecture.decoder)])
+
+
+def _not_built_in(named: list[Named]) -> list[Named]:
     return [(registry, name) for registry, name in named if name.lower() not in registry.built_in]
-
-
-def is_built_in(card: ModelCard) -> bool:
-    """Whether all that its stored weights go into is ours."""
-    return all(registry in (EMBEDDERS, SCORERS) for registry, _ in plug_ins(card))
 
 
 def packages(card: ModelCard) -> dict[str, str]:
