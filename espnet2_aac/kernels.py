@@ -43,9 +43,9 @@ def bf16_product(weight: Tensor, pack: bool) -> Product:
 
 def int8_product(weight: Tensor, pack: bool) -> Product:
     """Each row of the weight and of the input has its own scale, so no token's rounding depends on another's."""
-    scales = weight.abs().amax(dim=1).clamp_(min=1e-20) / 127
+    scales = torch.maximum(weight.amax(dim=1), -weight.amin(dim=1)).clamp_(min=1e-20) / 127  # `abs` would copy it
     whole = (weight / scales[:, None]).round_()
-    sums, multiply = whole.sum(dim=1) * scales, _byte_product(whole, scales)
+    sums, multiply = whole.sum(dim=1) * scales, _byte_product(whole, scales, pack)
 
     def product(x: Tensor, bias: Tensor | None) -> Tensor:
         levels, step, least = _to_bytes(x)
@@ -67,10 +67,10 @@ def _to_bytes(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return rows[..., :-8], floats[..., :1], floats[..., 1:].add(x.sum(dim=-1, keepdim=True), alpha=0)
 
 
-def _byte_product(whole: Tensor, scales: Tensor) -> Callable[[Tensor], Tensor]:
+def _byte_product(whole: Tensor, scales: Tensor, pack: bool) -> Callable[[Tensor], Tensor]:
     """Multiplies unsigned bytes (..., K) by a weight, given as whole numbers (N, K) and the scale of each row."""
     if not is_native("int8"):
-        plain = fp32_product(whole * scales[:, None], True)
+        plain = fp32_product(whole * scales[:, None], pack)
         return lambda levels: plain(levels.float(), None)
     packed = torch.ops.onednn.qlinear_prepack(whole.to(torch.int8).contiguous(), [_USUAL_ROWS, whole.size(1)])
     rest = (1.0, 0, packed, scales, torch.zeros(len(scales), dtype=torch.long), None, 1.0, 0, torch.float32)
