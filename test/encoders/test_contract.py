@@ -53,18 +53,22 @@ CASES = [
 ]
 
 
+def located(conf, folders):
+    return conf | ({"model": str(folders / conf["model"])} if "model" in conf else {})
+
+
 def test_the_cases_cover_every_built_in():
     assert {name for name, _ in CASES} >= ENCODERS.built_in.keys() - {"extracted"}  # which takes no audio
 
 
 @pytest.mark.parametrize(("name", "conf"), CASES)
 def test_every_encoder_keeps_the_contract(name, conf, folders):
-    assert check_encoder(name, conf | ({"model": str(folders / conf["model"])} if "model" in conf else {})) is None
+    assert check_encoder(name, located(conf, folders)) is None
 
 
 @pytest.mark.parametrize(("name", "conf"), CASES)
 def test_an_encoder_that_is_built_blank_and_loaded_gives_the_same_features(name, conf, folders):
-    conf = conf | ({"model": str(folders / conf["model"])} if "model" in conf else {})
+    conf = located(conf, folders)
     encoder, wave = build_encoder(name, conf), [torch.from_numpy(noise(1.0))]
     with BlankParameters():
         blank = build_encoder(name, portable_conf(encoder, conf))
