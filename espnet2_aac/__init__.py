@@ -6,17 +6,17 @@ from typing import Any
 # Imported on first use, so that light commands and `--help` do not wait for torch.
 _PUBLIC = {
     "AacError": "espnet2_aac.errors",
-    "Asset": "espnet2_aac.fileio.assets",
+    "Asset": "espnet2_aac.pretrained",
     "AudioEncoder": "espnet2_aac.encoders.base",
-    "Candidates": "espnet2_aac.decode.scorers",
-    "Captioner": "espnet2_aac.captioner",
+    "Candidates": "espnet2_aac.decode.rerank",
+    "Captioner": "espnet2_aac.inference.captioner",
     "Decoder": "espnet2_aac.model.decoder",
     "Forward": "espnet2_aac.model.losses",
-    "Stepper": "espnet2_aac.model.stepper",
-    "Vocabulary": "espnet2_aac.settings.model",
-    "check_decoder": "espnet2_aac.model.contract",
-    "check_encoder": "espnet2_aac.encoders.contract",
-    "score_captions": "espnet2_aac.scoring.strings",
+    "Stepper": "espnet2_aac.model.decoder",
+    "Vocabulary": "espnet2_aac.config.model",
+    "check_decoder": "espnet2_aac.model.contracts",
+    "check_encoder": "espnet2_aac.model.contracts",
+    "score_captions": "espnet2_aac.metrics.score",
 }
 __all__ = list(_PUBLIC)
 

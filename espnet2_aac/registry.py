@@ -1,16 +1,14 @@
 """From a component's name to its class: a built-in, an entry point, or `package.module:Class`."""
 
-import hashlib
 import inspect
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from espnet2_aac.config import Conf
+from espnet2_aac.config.validation import check_arguments
 from espnet2_aac.errors import AacError, closest, first_line
-from espnet2_aac.validation import check_arguments
 
 
 class MissingPlugIn(AacError):
@@ -69,13 +67,6 @@ class Registry:
         return {
             parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
         }
-
-    def source_digest(self, name: str) -> str | None:
-        """A hash of a plug-in's source file, so that editing it makes its outputs stale."""
-        if name.lower() in self.built_in:
-            return None
-        source = inspect.getsourcefile(self.get_class(name))
-        return hashlib.sha256(Path(source).read_bytes()).hexdigest()[:16] if source else None
 
     def package(self, name: str) -> str | None:
         """The installed distribution that a plug-in comes from."""

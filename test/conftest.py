@@ -11,8 +11,9 @@ from hypothesis import settings
 
 from espnet2_aac.bin.main import main
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio import hub_layouts
-from espnet2_aac.fileio.hub import fetch
+from espnet2_aac.pretrained import hub_layouts
+from espnet2_aac.pretrained.hub import fetch
+from test.reports.runs import Runs
 from test.support import tiny
 from test.support.servers import ChatServer, serve
 from test.support.work import Work
@@ -137,3 +138,18 @@ def cli(capsys):
     logger = logging.getLogger("espnet2_aac")
     logger.handlers, logger.propagate = [], True
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    """The messages that are logged during the test."""
+    messages, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    monkeypatch.setattr(logging.getLogger("espnet2_aac"), "handlers", [handler])
+    return messages
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("AAC_JAVA", "no-such-java")
+    return Runs(tmp_path / "my work")

@@ -75,7 +75,7 @@ def test_installed_outside_the_checkout_the_command_captions_a_file(tmp_path, ro
         command, cwd=tmp_path, env=shell.environment(PYTHONPATH=site), capture_output=True, text=True, check=True
     )
     assert json.loads(result.stdout)["caption"] and f"{site}/espnet2_aac/captioner.py" in result.stderr
-    assert (site / "espnet2_aac/scoring/templates/report.html").exists()
+    assert (site / "espnet2_aac/reports/templates/report.html").exists()
     assert (site / "espnet2_aac/demo/templates/page.js").exists()
 
     [package] = importlib.metadata.distributions(path=[str(site)])

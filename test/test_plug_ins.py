@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from espnet2_aac import AacError, Captioner
-from espnet2_aac.corpora.survey import Survey
-from espnet2_aac.fileio.datadir import read_mapping
+from espnet2_aac.corpora import Survey
+from espnet2_aac.data.datadir import read_mapping
+from espnet2_aac.decode.hypothesis import read_nbest
 from espnet2_aac.recipe.preflight import Preflight
-from espnet2_aac.store.nbest import read_nbest
-from espnet2_aac.train.summary import read_summary
+from espnet2_aac.train.folder import read_summary
 from test.support import shell, tiny, toy
 from test.test_install import pip_install
 

@@ -7,17 +7,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from espnet2_aac.bin.audio_inputs import Input, find_inputs
+from espnet2_aac.bin.arguments import Input, add_model_options, find_inputs, load_captioner
 from espnet2_aac.bin.caption_formats import FORMATS, Captioned, Format
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.bin.model_options import add_model_options, load_captioner
+from espnet2_aac.data.atomic import write_text
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.atomic import write_text
-from espnet2_aac.fileio.subtitles import SUBTITLES
+from espnet2_aac.inference.subtitles import SUBTITLES
 from espnet2_aac.progress import progress
 
 if TYPE_CHECKING:
-    from espnet2_aac.fileio.windows import Window
+    from espnet2_aac.audio.windows import Window
 
 logger = logging.getLogger("espnet2_aac")
 
@@ -65,7 +64,7 @@ def _parse(words: Sequence[str] | None) -> argparse.Namespace:
     if args.output_dir and args.format not in SUBTITLES:
         parser.error("--output-dir is for subtitles; add --format srt or --format vtt")
     if args.window is not None:
-        from espnet2_aac.fileio.windows import check_window
+        from espnet2_aac.audio.windows import check_window
 
         check_window(args.window)
     return args
@@ -85,7 +84,7 @@ def _require_distinct(inputs: Sequence[Input], form: Format) -> None:
 
 def _caption(inputs: Sequence[Input], args: argparse.Namespace) -> int:
     """Returns how many failed."""
-    from espnet2_aac.timeline import caption_each, window_length
+    from espnet2_aac.inference.batches import caption_each, window_length
 
     if args.output_dir:
         args.output_dir.mkdir(parents=True, exist_ok=True)

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-from espnet2_aac.bin.audio_inputs import Input
-from espnet2_aac.fileio.captions import format_candidates
-from espnet2_aac.fileio.subtitles import SUBTITLES, Cue
-from espnet2_aac.fileio.tables import format_csv
+from espnet2_aac.bin.arguments import Input
+from espnet2_aac.data.captions import format_candidates
+from espnet2_aac.data.tables import format_csv
+from espnet2_aac.inference.subtitles import SUBTITLES, Cue
 
 if TYPE_CHECKING:
-    from espnet2_aac.captioner import Caption
-    from espnet2_aac.fileio.windows import Window
+    from espnet2_aac.audio.windows import Window
+    from espnet2_aac.inference.captioner import Caption
 
 logger = logging.getLogger(__name__)
 

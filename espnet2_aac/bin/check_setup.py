@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.corpora.survey import read_surveys
+from espnet2_aac.corpora import read_surveys
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.preflight import Preflight
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from espnet2_aac.bin.command import command, new_parser
 from espnet2_aac.recipe.configure import configure
 from espnet2_aac.recipe.experiment import PLAN_FILE
-from espnet2_aac.recipe.step_table import STEPS
+from espnet2_aac.recipe.steps import STEPS
 from espnet2_aac.recipe.training import Training
 
 

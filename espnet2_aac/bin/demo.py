@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from espnet2_aac.bin.arguments import add_model_options, load_captioner
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.bin.model_options import add_model_options, load_captioner
 from espnet2_aac.errors import AacError
 
 logger = logging.getLogger("espnet2_aac")
@@ -37,7 +37,7 @@ def main(words: Sequence[str] | None = None) -> None:
         import uvicorn
 
         from espnet2_aac.demo.server import build_app
-        from espnet2_aac.timeline import window_length
+        from espnet2_aac.inference.batches import window_length
 
         captioner = load_captioner(args)
         names = " + ".join(map(_short_name, [args.model, *args.ensemble]))

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
+from espnet2_aac.corpora import Survey
 from espnet2_aac.corpora.audiocaps import survey_audiocaps
 from espnet2_aac.corpora.clotho import download_clotho, survey_clotho
 from espnet2_aac.corpora.clotho_keywords import download_clotho_keywords, survey_clotho_keywords
 from espnet2_aac.corpora.esc10 import download_esc10, survey_esc10
-from espnet2_aac.corpora.survey import Survey
 
 _FETCHED: dict[str, tuple[Callable[[Path, bool], Survey], Callable[[Path], None]]] = {
     "clotho": (survey_clotho, download_clotho),

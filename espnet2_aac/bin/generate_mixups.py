@@ -5,9 +5,9 @@ from dataclasses import fields
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.settings.inference import FLUENCY_DETECTOR
-from espnet2_aac.settings.mixups import LlmSettings
-from espnet2_aac.validation import build
+from espnet2_aac.config.inference import FLUENCY_DETECTOR
+from espnet2_aac.config.validation import build
+from espnet2_aac.mixup.prompt import LlmSettings
 
 _LLM_OPTIONS = {
     "prompt": (str, "the captions follow it, or replace {caption1} and {caption2} (default: the paper's)"),
@@ -37,8 +37,7 @@ def main(words: Sequence[str] | None = None) -> None:
         LlmSettings, {field.name: getattr(args, field.name) for field in fields(LlmSettings)}, "the options"
     )
 
-    from espnet2_aac.mixup.generate import generate_mixups, preview
-    from espnet2_aac.mixup.llm import summary
+    from espnet2_aac.mixup.generate import generate_mixups, preview, summary
 
     run = args.data_dir, args.output, args.count, args.seed, settings
     print(

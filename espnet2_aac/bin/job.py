@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.fileio import formats
+from espnet2_aac.data import formats
 from espnet2_aac.jobs.job import job_device
 from espnet2_aac.progress import progress
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.step_table import STEPS
+from espnet2_aac.recipe.steps import STEPS
 
 
 @command()

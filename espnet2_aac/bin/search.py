@@ -4,10 +4,10 @@ import json
 import sys
 from collections.abc import Sequence
 
-from espnet2_aac.bin.audio_inputs import find_inputs
+from espnet2_aac.bin.arguments import add_model_options, find_inputs, load_captioner
 from espnet2_aac.bin.caption_formats import escaped
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.bin.model_options import add_model_options, load_captioner
+from espnet2_aac.cache.keys import code_digest
 from espnet2_aac.errors import AacError
 from espnet2_aac.progress import progress
 
@@ -27,8 +27,8 @@ def main(words: Sequence[str] | None = None) -> None:
         parser.error("--top must be at least 1")
     inputs = [audio for argument in args.audio for audio in find_inputs(argument)]
 
-    from espnet2_aac.store.search_cache import SearchCache
-    from espnet2_aac.timeline import window_length
+    from espnet2_aac.inference.batches import window_length
+    from espnet2_aac.inference.search import SearchCache
 
     captioner = load_captioner(args)
     seconds, [query] = window_length(captioner, args.window), captioner.embed_text([args.query])
@@ -57,12 +57,11 @@ def main(words: Sequence[str] | None = None) -> None:
 
 def _identity(sources: Sequence[str], precision: str | None) -> str:
     """Of the weights, and of the cards, which hold the digests of encoders that lie beside them."""
+    from espnet2_aac.cache.keys import digest, file_digest
+    from espnet2_aac.config.model import RELEASE_FILES
     from espnet2_aac.encoders import ENCODERS
-    from espnet2_aac.fileio.fingerprint import digest, file_digest
-    from espnet2_aac.settings.model import RELEASE_FILES
-    from espnet2_aac.store.card import CARD_FILE, parse_card
-    from espnet2_aac.store.files import readers
-    from espnet2_aac.store.locate import locate_model
+    from espnet2_aac.model_io.card import CARD_FILE, parse_card
+    from espnet2_aac.model_io.files import locate_model, readers
 
     parts: list[object] = [precision]
     for path in map(locate_model, sources):
@@ -71,7 +70,7 @@ def _identity(sources: Sequence[str], precision: str | None) -> str:
             parts.append(file_digest(path.with_name(RELEASE_FILES[0])))
         else:
             cards = [parse_card(*read(CARD_FILE)) for read in readers(path)]
-            parts += [(card, ENCODERS.source_digest(card.encoder.name)) for card in cards]
+            parts += [(card, code_digest(ENCODERS, card.encoder.name)) for card in cards]
     return digest(parts)
 
 

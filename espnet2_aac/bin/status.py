@@ -7,7 +7,7 @@ from pathlib import Path
 from espnet2_aac.bin.command import command, new_parser
 from espnet2_aac.recipe.configure import configure
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.step_table import STEPS, statuses
+from espnet2_aac.recipe.steps import STEPS, statuses
 
 
 @command()

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.fileio import formats
-from espnet2_aac.fileio.output import Work, bring_up_to_date
+from espnet2_aac.cache.results import Work, bring_up_to_date
+from espnet2_aac.data import formats
 from espnet2_aac.jobs.start import Launcher
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.step_table import STEPS, log_of
+from espnet2_aac.recipe.steps import STEPS, log_of
 from espnet2_aac.train.progress import Display, read_progress
 
 

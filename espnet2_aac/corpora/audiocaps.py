@@ -7,12 +7,11 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from espnet2_aac.corpora.survey import Survey
+from espnet2_aac.corpora import Survey
+from espnet2_aac.data.audio_files import ExcerptIndex, audio_files
+from espnet2_aac.data.captions import read_references
+from espnet2_aac.data.datadir import Clip, clip_id, write_data_dir
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.captions import read_references
-from espnet2_aac.fileio.datadir import Clip, clip_id, write_data_dir
-from espnet2_aac.fileio.folders import audio_files
-from espnet2_aac.fileio.names import ExcerptIndex
 
 logger = logging.getLogger(__name__)
 

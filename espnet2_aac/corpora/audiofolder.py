@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from espnet2_aac.corpora.held_out import YOUTUBE_ID, Origin, file_origin, freesound_origin, read_held_out
-from espnet2_aac.corpora.records import captions_in, entry
-from espnet2_aac.corpora.table import find_clips
+from espnet2_aac.corpora.table import captions_in, entry, find_clips
+from espnet2_aac.data.captions import Captioned
+from espnet2_aac.data.tables import read_text
 from espnet2_aac.errors import AacError, listing
-from espnet2_aac.fileio.captions import Captioned
-from espnet2_aac.fileio.tables import read_text
 
 _CAPTION_KEYS = ("caption", "text", "description")  # in order of preference; also in the plural, or numbered
 _FREESOUND_KEYS, _YOUTUBE_KEYS = ("sound_id", "freesound_id"), ("youtube_id", "ytid", "video_id")

@@ -7,14 +7,14 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from espnet2_aac.corpora.survey import Survey
+from espnet2_aac.corpora import Survey
 from espnet2_aac.corpora.table import find_clips
+from espnet2_aac.data.audio_files import audio_files
+from espnet2_aac.data.captions import Captioned, read_references
+from espnet2_aac.data.datadir import Clip, write_data_dir
+from espnet2_aac.data.tables import read_table
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.captions import Captioned, read_references
-from espnet2_aac.fileio.datadir import Clip, write_data_dir
-from espnet2_aac.fileio.download import Remote, download, remote_size, unpack
-from espnet2_aac.fileio.folders import audio_files
-from espnet2_aac.fileio.tables import read_table
+from espnet2_aac.pretrained.download import Remote, download, remote_size, unpack
 
 logger = logging.getLogger(__name__)
 

@@ -9,16 +9,17 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from espnet2_aac.cache.keys import digest, signature
+from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.corpora import Survey
 from espnet2_aac.corpora.clotho import REMOTES, find_table, partial_notes
-from espnet2_aac.corpora.survey import Survey
-from espnet2_aac.embedders import EMBEDDERS, choose_embedder
+from espnet2_aac.data.audio_files import NameIndex
+from espnet2_aac.data.captions import Captioned, read_references
+from espnet2_aac.data.datadir import FEATURE_DIR_FILES, Clip, clip_id, write_feature_dir, write_table
+from espnet2_aac.data.tables import read_table
 from espnet2_aac.errors import AacError, closest
-from espnet2_aac.fileio.captions import Captioned, read_references
-from espnet2_aac.fileio.datadir import FEATURE_DIR_FILES, Clip, clip_id, write_feature_dir, write_table
-from espnet2_aac.fileio.download import Remote, download
-from espnet2_aac.fileio.fingerprint import Fingerprint, digest, signature
-from espnet2_aac.fileio.names import NameIndex
-from espnet2_aac.fileio.tables import read_table
+from espnet2_aac.pretrained.download import Remote, download
+from espnet2_aac.text_models import EMBEDDERS, choose_embedder
 
 SPLITS = ("development", "validation", "evaluation")
 TABLES = [f"clotho_{kind}_{split}.csv" for split in SPLITS for kind in ("captions", "metadata")]
@@ -62,14 +63,14 @@ def prepare_clotho_keywords(
         notes = [_DOES_NOT_LISTEN, *[_SHUFFLED] * shuffle, *partial_notes(split, len(rows))]
         clips = [Clip(clip_id(row.name, split), folder, row.name, row.captions) for row in rows]
         value = digest(folder, [(c.name, c.captions) for c in clips], keywords, notes, name, signature(conf))
-        if not (fingerprint := Fingerprint(folder, "keywords", value, ("keywords", *FEATURE_DIR_FILES))).is_current():
+        if not (stamp := Stamp(folder, "keywords", value, ("keywords", *FEATURE_DIR_FILES))).is_current():
             embed = embed or EMBEDDERS.build(name, conf, "cpu")
             words = sorted(set(itertools.chain(*keywords)))
             vectors, place = _SCALE * embed(words), {word: row for row, word in enumerate(words)}
-            fingerprint.clear()
+            stamp.clear()
             write_table(folder / "keywords", ((c.id, ";".join(own)) for c, own in zip(clips, keywords, strict=True)))
             write_feature_dir(folder, clips, (vectors[[place[word] for word in own]] for own in keywords), notes)
-            fingerprint.write()
+            stamp.write()
         counts[folder.name] = len(clips)
     return counts
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 import soxr
 
+from espnet2_aac.audio.clips import read_audio
+from espnet2_aac.corpora import Survey
 from espnet2_aac.corpora.scenes import AT_ONCE, IN_A_ROW, SINGLE, Scene, Sound, write_scenes
-from espnet2_aac.corpora.survey import Survey
+from espnet2_aac.data.audio_files import audio_files
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.audio import read_audio
-from espnet2_aac.fileio.download import Remote, download, remote_size, unpack
-from espnet2_aac.fileio.folders import audio_files
+from espnet2_aac.pretrained.download import Remote, download, remote_size, unpack
 
 # GitHub's archives of a commit are not the same bytes every time, so the commit stands in for a checksum.
 REMOTE = Remote("https://github.com/karolpiczak/ESC-10/archive/553c8f1743.zip", None)

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from espnet2_aac.data.datadir import Clip, write_data_dir
+from espnet2_aac.data.tables import Row, read_table
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.datadir import Clip, write_data_dir
-from espnet2_aac.fileio.tables import Row, read_table
 
 logger = logging.getLogger(__name__)
 

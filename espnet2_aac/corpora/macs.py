@@ -9,11 +9,11 @@ from pathlib import Path
 import yaml
 
 from espnet2_aac.corpora.held_out import file_origin, read_held_out
-from espnet2_aac.corpora.records import captions_in, entry
+from espnet2_aac.corpora.table import captions_in, entry
+from espnet2_aac.data.audio_files import audio_files
+from espnet2_aac.data.datadir import Clip, clip_id
+from espnet2_aac.data.tables import read_text
 from espnet2_aac.errors import AacError, closest
-from espnet2_aac.fileio.datadir import Clip, clip_id
-from espnet2_aac.fileio.folders import audio_files
-from espnet2_aac.fileio.tables import read_text
 
 
 def prepare_macs(

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from espnet2_aac.fileio.audio import Wave, write_audio
-from espnet2_aac.fileio.datadir import Clip, read_mapping, write_data_dir, write_table
-from espnet2_aac.fileio.fingerprint import Fingerprint, digest
+from espnet2_aac.audio.clips import Wave, write_audio
+from espnet2_aac.cache.keys import digest
+from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.data.datadir import Clip, read_mapping, write_data_dir, write_table
 from espnet2_aac.mixup.audio import mix_waves
 from espnet2_aac.progress import progress
 
@@ -49,15 +50,15 @@ def write_scenes(
     Beside the usual tables it gets `sounds`, with each clip's kind and nouns, for the F1 of named sounds.
     """
     inputs = settings, phrases, _TEMPLATES, sample_rate
-    fingerprint = Fingerprint(folder, "scenes", digest(*inputs), ("wav.scp", "captions", "sounds", "audio"))
+    stamp = Stamp(folder, "scenes", digest(*inputs), ("wav.scp", "captions", "sounds", "audio"))
     # The first release also hashed the folder's place. Its scenes are kept: its decoder gave other last bits.
-    if any(replace(fingerprint, value=digest(*inputs, place)).is_current() for place in _places(folder)):
-        fingerprint.write()
-    if fingerprint.is_current():  # but perhaps moved
+    if any(replace(stamp, value=digest(*inputs, place)).is_current() for place in _places(folder)):
+        stamp.write()
+    if stamp.is_current():  # but perhaps moved
         keys = read_mapping(folder / "sounds")
         write_table(folder / "wav.scp", ((key, (folder / "audio" / f"{key}.flac").absolute()) for key in keys))
     else:
-        fingerprint.clear()
+        stamp.clear()
         shutil.rmtree(folder / "audio", ignore_errors=True)
         rng = np.random.default_rng(int(digest(folder.name), 16))
         clips, scenes = [], {}
@@ -71,7 +72,7 @@ def write_scenes(
         write_table(folder / "sounds", ((k, " ".join([kind, *(n for n, _ in s)])) for k, (kind, s) in scenes.items()))
         write_table(folder / "sources", ((k, name) for k, (_, s) in scenes.items() for _, name in s if name))
         write_data_dir(folder, clips, ["The captions are synthetic: made by rule from the sounds' labels."])
-        fingerprint.write()
+        stamp.write()
     return (folder / "wav.scp").read_bytes().count(b"\n")
 
 

@@ -1,17 +1,21 @@
-"""Any corpus that is a table of captions and a folder of audio."""
+"""Any corpus that is a table of captions and a folder of audio.
+
+What the readers of JSON and YAML corpora share.
+"""
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
+from espnet2_aac.data.audio_files import ExcerptIndex, NameIndex, search_folder
+from espnet2_aac.data.captions import Captioned, clean_caption, normalize_caption, read_references
+from espnet2_aac.data.datadir import Clip, clip_id, write_data_dir
 from espnet2_aac.errors import AacError, closest, listing
-from espnet2_aac.fileio.captions import Captioned, read_references
-from espnet2_aac.fileio.datadir import Clip, clip_id, write_data_dir
-from espnet2_aac.fileio.folders import search_folder
-from espnet2_aac.fileio.names import ExcerptIndex, NameIndex
 
 logger = logging.getLogger(__name__)
+
 
 _MOST_REPORTED = 5
 
@@ -54,3 +58,21 @@ def prepare_table(table: Path, audio_dir: Path, data_dir: Path, encoding: str | 
     clips = find_clips(read_references(table, encoding), audio_dir, data_dir.resolve().name)
     write_data_dir(data_dir, clips)
     return {str(data_dir): len(clips)}
+
+
+def entry[T](record: Any, key: str, kind: type[T], where: str) -> T:
+    if not isinstance(record, dict) or key not in record:
+        raise AacError(f"{where}: has no {key!r}")
+    if not isinstance(record[key], kind):
+        raise AacError(f"{where}: {key!r} must be {'a list' if kind is list else 'text'}, not {record[key]!r:.60}")
+    return record[key]
+
+
+def captions_in(values: Iterable[object], where: str) -> tuple[str, ...]:
+    """As in a table, a value without a word is no caption."""
+    captions = []
+    for value in (value for value in values if value is not None):
+        if not isinstance(value, str):
+            raise AacError(f"{where}: a caption must be text, not {value!r:.60}")
+        captions += [caption] if normalize_caption(caption := clean_caption(value, where)) else []
+    return tuple(captions)

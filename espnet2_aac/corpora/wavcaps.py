@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from espnet2_aac.corpora.held_out import YOUTUBE_ID, HeldOut, Origin, freesound_origin, read_held_out
-from espnet2_aac.corpora.records import captions_in, entry
+from espnet2_aac.corpora.table import captions_in, entry
+from espnet2_aac.data.audio_files import audio_files
+from espnet2_aac.data.datadir import Clip, clip_id
+from espnet2_aac.data.formats import parse_json
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.datadir import Clip, clip_id
-from espnet2_aac.fileio.folders import audio_files
-from espnet2_aac.fileio.formats import parse_json
 
 MAX_SECONDS = 30.0  # as long as Clotho's longest, and about what the paper's model takes
 # A set's name, and its source's folder and JSON file.

@@ -7,9 +7,9 @@ SCORERS = Registry(
     "scorers",
     "scorers_conf",
     {
-        "decoder": "espnet2_aac.decode.scorers:DecoderScore",
-        "encoder": "espnet2_aac.decode.scorers:EncoderScore",
-        "consensus": "espnet2_aac.decode.scorers:ConsensusScore",
+        "decoder": "espnet2_aac.decode.rerank:DecoderScore",
+        "encoder": "espnet2_aac.decode.rerank:EncoderScore",
+        "consensus": "espnet2_aac.decode.rerank:ConsensusScore",
         "clap": "espnet2_aac.decode.clap:ClapScore",
     },
 )

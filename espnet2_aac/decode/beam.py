@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from espnet2_aac.decode.filters import ban_tokens, likeliest
+from espnet2_aac.config.inference import BeamConf
 from espnet2_aac.decode.hypothesis import TokenSequence
-from espnet2_aac.model.stepper import Stepper
-from espnet2_aac.settings.inference import BeamConf
+from espnet2_aac.decode.sampling import ban_tokens, likeliest
+from espnet2_aac.model.decoder import Stepper
 
 
 @torch.no_grad()

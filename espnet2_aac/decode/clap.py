@@ -8,13 +8,11 @@ from torch.nn.functional import normalize
 from transformers import ClapFeatureExtractor, ClapModel
 
 from espnet2_aac.config import Conf
-from espnet2_aac.decode.scorers import Candidates
+from espnet2_aac.decode.rerank import Candidates
+from espnet2_aac.devices import full_fp32
 from espnet2_aac.errors import AacError, first_line
-from espnet2_aac.fileio import hub_layouts
-from espnet2_aac.fileio.assets import Asset
-from espnet2_aac.fileio.hub import fetch, hub_asset
-from espnet2_aac.fileio.hub_tokenizer import load_tokenizer
-from espnet2_aac.tf32 import full_fp32
+from espnet2_aac.pretrained import Asset, hub_layouts
+from espnet2_aac.pretrained.hub import fetch, hub_asset, load_tokenizer
 
 
 def _layout(files: hub_layouts.Selection) -> None:

@@ -1,4 +1,9 @@
-"""From clips' features to their n-best lists of text."""
+"""From clips' features to their n-best lists of text.
+
+A stepper over steppers, whose next-token probabilities are averaged.
+
+The decoder's score for captions that are given, not searched for.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -8,17 +13,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from espnet2_aac.cache.keys import digest
+from espnet2_aac.config.inference import InferenceConfig
+from espnet2_aac.data.captions import normalize_caption
 from espnet2_aac.decode.beam import beam_search
-from espnet2_aac.decode.ensemble import EnsembleStepper
 from espnet2_aac.decode.hypothesis import Hypothesis, NBest, TokenSequence
 from espnet2_aac.decode.sampling import sample
+from espnet2_aac.devices import full_fp32
 from espnet2_aac.encoders.base import pad
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.fingerprint import digest
 from espnet2_aac.model.caption_model import CaptionModel
-from espnet2_aac.settings.inference import InferenceConfig
-from espnet2_aac.text import normalize_caption
-from espnet2_aac.tf32 import full_fp32
+from espnet2_aac.model.decoder import Encoded, Stepper
+
+
+class EnsembleStepper(Stepper):
+    def __init__(self, members: Sequence[Stepper], encoded: Encoded) -> None:
+        super().__init__(encoded, members[0].eos_id)
+        self._members = members
+
+    def log_probs(self) -> Tensor:
+        members = torch.stack([member.log_probs() for member in self._members])
+        top = members.amax(dim=0).clamp(min=torch.finfo(members.dtype).min)
+        # Summed in fp64, so that neither the members' order nor a member that is there twice changes a result.
+        return top + (members - top).exp().mean(dim=0, dtype=torch.float64).log().float()
+
+    def extend(self, parents: Tensor, tokens: Tensor) -> None:
+        super().extend(parents, tokens)
+        for member in self._members:
+            member.extend(parents, tokens)
+
 
 type Detokenize = Callable[[Sequence[int]], str]
 
@@ -74,3 +97,28 @@ def merge_duplicates(sequences: Iterable[TokenSequence], detokenize: Detokenize)
     if len(merged) > 1:
         merged.pop("", None)  # nothing but punctuation
     return tuple(merged.values())
+
+
+@torch.no_grad()
+@full_fp32()
+def force(
+    models: Sequence[CaptionModel], features: Sequence[Tensor], targets: Sequence[Sequence[int]]
+) -> tuple[list[float], list[float] | None]:
+    """Each target's mean log-probability, and the audio's embedding. `features` are one clip's (P, D), by model."""
+    longest = max(map(len, targets))
+    if longest > (limit := min(model.decoder.max_tokens or longest for model in models)):
+        raise AacError(f"a caption has {longest} tokens, and the decoder takes {limit}")
+    encoded = [model.encode(*pad([clip])) for model, clip in zip(models, features, strict=True)]
+    steppers = [model.decoder.start(own) for model, own in zip(models, encoded, strict=True)]
+    stepper = steppers[0] if len(steppers) == 1 else EnsembleStepper(steppers, encoded[0])
+    totals, rows = [0.0] * len(targets), dict.fromkeys(range(len(targets)), 0)  # the prefix of each that goes on
+    for place in range(longest):
+        log_probs = stepper.log_probs().cpu()
+        for index, row in rows.items():
+            totals[index] += float(log_probs[row, targets[index][place]])
+        if live := [index for index in rows if place + 1 < len(targets[index])]:
+            stepper.extend(torch.tensor([rows[i] for i in live]), torch.tensor([targets[i][place] for i in live]))
+        rows = {index: row for row, index in enumerate(live)}
+    parts = [own.embedding[0] for own in encoded if own.embedding is not None]
+    embedding = torch.cat(parts).tolist() if len(parts) == len(models) else None
+    return [total / len(target) for total, target in zip(totals, targets, strict=True)], embedding

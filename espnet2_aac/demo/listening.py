@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from espnet2_aac.captioner import Caption, Captioner
+from espnet2_aac.audio.windows import Window, audio_windows
 from espnet2_aac.demo.limits import MAX_MINUTES, MAX_WINDOWS
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.subtitles import SUBTITLES, Cue
-from espnet2_aac.fileio.windows import Window, audio_windows
-from espnet2_aac.timeline import caption_each, window_length
+from espnet2_aac.inference.batches import caption_each, window_length
+from espnet2_aac.inference.captioner import Caption, Captioner
+from espnet2_aac.inference.subtitles import SUBTITLES, Cue
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from urllib.parse import quote
 
 import gradio as gr
 
-from espnet2_aac.captioner import Captioner
+from espnet2_aac.audio.windows import Window
+from espnet2_aac.data.audio_files import FORMAT_NAMES
+from espnet2_aac.data.captions import MAX_CAPTION_CHARACTERS
 from espnet2_aac.demo import limits, views
 from espnet2_aac.demo.listening import Heard, Upload, listen, rate
 from espnet2_aac.demo.preview import Preview
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.containers import FORMAT_NAMES
-from espnet2_aac.fileio.windows import Window
-from espnet2_aac.text import MAX_CAPTION_CHARACTERS
+from espnet2_aac.inference.captioner import Captioner
 
 CSS, _SCRIPT = (
     files("espnet2_aac.demo").joinpath(f"templates/page.{kind}").read_text("utf-8") for kind in ("css", "js")

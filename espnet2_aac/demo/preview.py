@@ -10,7 +10,7 @@ import soundfile
 import torch
 import torchaudio
 
-from espnet2_aac.fileio.windows import Window
+from espnet2_aac.audio.windows import Window
 
 _RATE = 16_000  # of the spectrogram
 _MAX_PLAYED_RATE = 48_000

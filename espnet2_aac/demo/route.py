@@ -9,10 +9,10 @@ import anyio
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
-from espnet2_aac.captioner import Caption, Captioner
 from espnet2_aac.demo.limits import USERS_AT_ONCE
 from espnet2_aac.demo.listening import Upload, listen
 from espnet2_aac.errors import AacError
+from espnet2_aac.inference.captioner import Caption, Captioner
 
 PATH = "/caption"
 

@@ -8,12 +8,12 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp
 
-from espnet2_aac.captioner import Captioner
 from espnet2_aac.demo.guard import Guard
 from espnet2_aac.demo.limits import MAX_MEGABYTES
 from espnet2_aac.demo.page import CSS, THEME, build_page
 from espnet2_aac.demo.route import build_route
 from espnet2_aac.errors import AacError
+from espnet2_aac.inference.captioner import Captioner
 
 
 def build_app(captioner: Captioner, model_name: str, window_seconds: float, folder: Path) -> ASGIApp:

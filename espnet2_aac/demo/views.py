@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from espnet2_aac.captioner import Caption
 from espnet2_aac.demo.listening import Heard, Part
 from espnet2_aac.demo.preview import TICKS
-from espnet2_aac.fileio.subtitles import SUBTITLES
+from espnet2_aac.inference.captioner import Caption
+from espnet2_aac.inference.subtitles import SUBTITLES
 
 
 def _clock(seconds: float) -> str:

@@ -9,7 +9,7 @@ ENCODERS = Registry(
     {
         "beats": "espnet2_aac.encoders.beats:Beats",
         "cnn14": "espnet2_aac.encoders.cnn14:Cnn14",
-        "extracted": "espnet2_aac.encoders.extracted:Extracted",
+        "extracted": "espnet2_aac.encoders.base:Extracted",
         "streams": "espnet2_aac.encoders.streams:Streams",
         "transformers": "espnet2_aac.encoders.huggingface:TransformersEncoder",
     },

@@ -1,9 +1,13 @@
-"""What an audio encoder is, and how the rest of the toolkit builds and calls one."""
+"""What an audio encoder is, and how the rest of the toolkit builds and calls one.
+
+In place of an encoder, where the features are a user's own (`feats_type: extracted`).
+"""
 
 import inspect
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -11,12 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from espnet2_aac.arithmetic import Arithmetic
 from espnet2_aac.config import Conf
+from espnet2_aac.config.model import NO_AUDIO, streams_of
+from espnet2_aac.devices import full_fp32
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
-from espnet2_aac.settings.model import streams_of
-from espnet2_aac.tf32 import full_fp32
 
 type Augment = Callable[[Tensor], Tensor]  # one clip's spectrogram (frames, bins), in and out
 
@@ -104,14 +107,43 @@ def extract_features(encoder: nn.Module, waves: Sequence[Tensor]) -> list[Tensor
     return unpad(features.float(), lengths)
 
 
-def encode_waves(encoder: Any, waves: Iterable[np.ndarray], device: str, arithmetic: Arithmetic) -> Iterator[Tensor]:
+def encode_waves(
+    encoder: Any, waves: Iterable[np.ndarray], device: str, arithmetic: AbstractContextManager[Any]
+) -> Iterator[Tensor]:
     """The tokens of each wave. A CPU takes one clip at a time: batches would only leave its cache, and so not a bit of
     a clip's features depends on its neighbours."""
     budget = 0 if device == "cpu" else _GPU_BATCH_SECONDS * encoder.sample_rate
-    batch, extract = list[Tensor](), arithmetic.wrap(extract_features)
+    batch = list[Tensor]()
+
+    def extract(encoder: Any, waves: list[Tensor]) -> list[Tensor]:
+        with arithmetic:
+            return extract_features(encoder, waves)
+
     for wave in waves:
         batch.append(torch.from_numpy(wave).to(device))
         if (len(batch) + 1) * max(map(len, batch)) > budget:
             yield from extract(encoder, batch)
             batch = []
     yield from extract(encoder, batch) if batch else ()
+
+
+class Extracted(AudioEncoder):
+    """It is given features (B, P, size), and hands them on."""
+
+    sample_rate = NO_AUDIO
+
+    def __init__(self, size: int, bands: int = 1) -> None:
+        super().__init__()
+        self._size, self.bands = size, bands
+
+    def output_size(self) -> int:
+        return self._size
+
+    def forward(self, wave: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        if wave.ndim != 3:
+            raise AacError("the encoder 'extracted' takes the features of a feats.scp, and no audio")
+        if wave.size(2) != self._size:
+            raise AacError(f"the matrices of feats.scp have {wave.size(2)} columns, and the model takes {self._size}")
+        if (lengths % self.bands).any():
+            raise AacError(f"the rows of a matrix of feats.scp are no multiple of bands ({self.bands}) in encoder_conf")
+        return wave, lengths

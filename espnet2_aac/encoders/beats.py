@@ -14,12 +14,12 @@ from torch.nn.utils.rnn import pad_sequence
 from torchaudio.compliance import kaldi
 
 from espnet2_aac.config import Conf
+from espnet2_aac.config.model import RELEASED_MODEL
 from espnet2_aac.encoders.base import AudioEncoder, Augment, chosen_layers, pad
 from espnet2_aac.encoders.beats_checkpoint import BeatsSizes, beats_asset, keep_blocks, read_beats
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.assets import Asset
-from espnet2_aac.fileio.weights import load_strictly
-from espnet2_aac.settings.model import RELEASED_MODEL
+from espnet2_aac.pretrained import Asset
+from espnet2_aac.pretrained.weights import load_strictly
 
 _MEL_BINS = 128
 _PATCH = 16  # frames and bins

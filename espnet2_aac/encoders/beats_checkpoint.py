@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from espnet2_aac.config import Conf
+from espnet2_aac.config.model import RELEASE_FILES
+from espnet2_aac.config.validation import require
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.assets import Asset
-from espnet2_aac.fileio.hub import fetch, hub_asset
-from espnet2_aac.fileio.hub_layouts import Selection
-from espnet2_aac.fileio.weights import State, load_torch_file, with_prefix
-from espnet2_aac.settings.model import RELEASE_FILES
-from espnet2_aac.validation import require
+from espnet2_aac.pretrained import Asset
+from espnet2_aac.pretrained.hub import fetch, hub_asset
+from espnet2_aac.pretrained.hub_layouts import Selection
+from espnet2_aac.pretrained.weights import State, load_torch_file, with_prefix
 
 # Variants that Microsoft's code can build, that no published checkpoint uses, and that shapes do not show.
 _REQUIRED_CFG = {"activation_fn": "gelu", "deep_norm": True, "layer_norm_first": False}

@@ -13,7 +13,7 @@ from torchaudio.functional import melscale_fbanks
 from espnet2_aac.config import Conf
 from espnet2_aac.encoders.base import AudioEncoder, Augment, pad, unpad
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.weights import State, load_strictly, load_torch_file
+from espnet2_aac.pretrained.weights import State, load_strictly, load_torch_file
 
 _FFT, _HOP, _MEL_BINS = 1024, 320, 64
 _BLOCKS = 6

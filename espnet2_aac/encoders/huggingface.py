@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from espnet2_aac.config import Conf
 from espnet2_aac.encoders.base import AudioEncoder, chosen_layers, pad, unpad
 from espnet2_aac.errors import AacError, first_line, listing
-from espnet2_aac.fileio import hub_layouts
-from espnet2_aac.fileio.assets import Asset
-from espnet2_aac.fileio.hub import fetch, hub_asset
+from espnet2_aac.pretrained import Asset, hub_layouts
+from espnet2_aac.pretrained.hub import fetch, hub_asset
 
 _AST = "audio-spectrogram-transformer"
 _EXTRACTORS = {

@@ -1,6 +1,7 @@
 """Several encoders side by side. Their tokens are brought to the first one's time axis and joined along features."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from espnet2_aac.arithmetic import Arithmetic
 from espnet2_aac.config import Conf
+from espnet2_aac.config.model import STREAMS, Stream, streams_of
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.encoders.base import AudioEncoder, build_encoder, encode_waves, pad, portable_conf, unpad
-from espnet2_aac.fileio.assets import Asset
-from espnet2_aac.settings.model import STREAMS, Stream, streams_of
+from espnet2_aac.pretrained import Asset
 
 
 class Streams(AudioEncoder):
@@ -65,7 +65,7 @@ def join_streams(tokens: Sequence[Tensor], bands: Sequence[int]) -> Tensor:
 
 
 def encode_sounds(
-    encoder: Any, waves_at: Callable[[int], Iterable[np.ndarray]], device: str, arithmetic: Arithmetic
+    encoder: Any, waves_at: Callable[[int], Iterable[np.ndarray]], device: str, arithmetic: AbstractContextManager[Any]
 ) -> Iterator[Tensor]:
     """The tokens of each clip, for any encoder. `waves_at` gives the clips at a sample rate."""
     if not isinstance(encoder, Streams):

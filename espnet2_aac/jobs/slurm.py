@@ -9,9 +9,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from espnet2_aac.cache.keys import digest
+from espnet2_aac.data.tables import read_text
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.fingerprint import digest
-from espnet2_aac.fileio.tables import read_text
 from espnet2_aac.jobs.job import Job, substitute
 
 _LONGEST_POLL_SECONDS = 30

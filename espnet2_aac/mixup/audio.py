@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from espnet2_aac.fileio.audio import Wave
+from espnet2_aac.audio.clips import Wave
 
 MAX_RATIO_DB = 5.0
 

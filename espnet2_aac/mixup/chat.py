@@ -10,8 +10,8 @@ from typing import Any
 import openai
 
 from espnet2_aac.errors import AacError
+from espnet2_aac.mixup.prompt import LlmSettings
 from espnet2_aac.mixup.replies import Reply
-from espnet2_aac.settings.mixups import LlmSettings
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import threading
 from pathlib import Path
 from typing import BinaryIO, Self
 
+from espnet2_aac.data import formats
+from espnet2_aac.data.formats import Record
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio import formats
-from espnet2_aac.fileio.formats import Record
 
 
 class Journal:

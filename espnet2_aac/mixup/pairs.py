@@ -1,13 +1,19 @@
-"""Seeded pairs of captions from two different clips."""
+"""Seeded pairs of captions from two different clips.
 
+Mix-up captions joined by a rule, for when there is no LLM.
+"""
+
+import itertools
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from espnet2_aac.cache.keys import digest
+from espnet2_aac.data.captions import normalize_caption
+from espnet2_aac.data.datadir import Clip
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.datadir import Clip
-from espnet2_aac.fileio.fingerprint import digest
+from espnet2_aac.mixup.directory import Mixup
 
 
 @dataclass(frozen=True)
@@ -46,3 +52,13 @@ class Pairs:
             if clip != other_clip and (key := min(i, j) * size + max(i, j)) not in seen:
                 seen.add(key)
                 yield Pair((clip, other_clip), (caption, other_caption))
+
+
+_CONJUNCTIONS = ("while", "and", "as")
+
+
+def join_by_rule(pairs: Pairs, count: int) -> list[Mixup]:
+    return [
+        Mixup(pair.id, f" {conjunction} ".join(map(normalize_caption, pair.captions)), pair.clips)
+        for pair, conjunction in zip(itertools.islice(pairs, count), itertools.cycle(_CONJUNCTIONS))
+    ]

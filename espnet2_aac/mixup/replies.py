@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from espnet2_aac.text import MAX_CAPTION_CHARACTERS, normalize_caption
+from espnet2_aac.data.captions import MAX_CAPTION_CHARACTERS, normalize_caption
 
 MAX_WORDS = 25
 _MIN_WORDS = 3

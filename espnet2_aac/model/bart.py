@@ -3,6 +3,8 @@
 The stepper calls the decoder's own layers, so whatever is put on them acts in decoding too. It only stands in for
 their attention's cache: transformers' would copy the memory's keys and values for every candidate. Here a clip has
 one copy, and its prefixes attend to it together, as the queries of a single call.
+
+The decoder of a pretrained BART, as the weights that ours starts from.
 """
 
 from typing import Any
@@ -10,20 +12,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import BartConfig
+from transformers import BartConfig, BartForConditionalGeneration
 from transformers.models.bart.modeling_bart import BartAttention, BartDecoder
 
 from espnet2_aac.config import Conf
-from espnet2_aac.fileio import hub_layouts
-from espnet2_aac.fileio.assets import Asset
-from espnet2_aac.fileio.hub import hub_asset
-from espnet2_aac.fileio.weights import load_strictly
-from espnet2_aac.model.bart_weights import pretrained_state
-from espnet2_aac.model.decoder import Decoder
-from espnet2_aac.model.layers import Encoded, length_mask
-from espnet2_aac.model.stepper import Stepper
-from espnet2_aac.settings.model import BartConf, Vocabulary
-from espnet2_aac.validation import build
+from espnet2_aac.config.model import BartConf, Vocabulary
+from espnet2_aac.config.validation import build
+from espnet2_aac.errors import AacError, first_line, listing
+from espnet2_aac.model.decoder import Decoder, Encoded, Stepper, length_mask
+from espnet2_aac.pretrained import Asset, hub_layouts
+from espnet2_aac.pretrained.hub import fetch, hub_asset
+from espnet2_aac.pretrained.weights import load_strictly
 
 _FIRST_POSITIONS = 32  # of the cache, which grows on demand
 
@@ -143,3 +142,38 @@ class _BartStepper(Stepper):
     def _heads(self, x: Tensor) -> Tensor:
         """(B, T, width) to (B, heads, T, width / heads)."""
         return x.unflatten(2, (self._decoder.heads, -1)).transpose(1, 2)
+
+
+# Its settings that must equal ours, with what our config calls them.
+_SETTINGS = {
+    "model_type": "the kind of model",
+    "d_model": "model_conf.width",
+    "decoder_layers": "decoder_conf.layers",
+    "decoder_attention_heads": "decoder_conf.heads",
+    "decoder_ffn_dim": "decoder_conf.ffn_size",
+    "vocab_size": "the tokenizer's size",
+    "activation_function": "the activation",
+    "scale_embedding": "the scaling of embeddings",
+}
+_POSITIONS = "embed_positions.weight"
+
+
+def pretrained_state(source: str, ours: Any) -> dict[str, Tensor]:
+    """For a `Bart` whose decoder has the config `ours`. Positions beyond its `max_tokens` are dropped."""
+    folder, model_class = fetch(source, hub_layouts.text_model), BartForConditionalGeneration
+    theirs = model_class.config_class.get_config_dict(folder)[0]
+    theirs = model_class.config_class().to_dict() | theirs
+    misfits = [f"{name} is {theirs[key]}" for key, name in _SETTINGS.items() if theirs[key] != getattr(ours, key)]
+    if theirs["max_position_embeddings"] < ours.max_position_embeddings:
+        misfits.append(f"decoder_conf.max_tokens is {theirs['max_position_embeddings']} at most")
+    if misfits:
+        raise AacError(f"{source}: does not fit the config. There, {'; '.join(misfits)}")
+    try:
+        model, report = model_class.from_pretrained(folder, dtype="float32", output_loading_info=True)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise AacError(f"{source}: its weights cannot be read ({first_line(error)})") from error
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("model.encoder.")):
+        raise AacError(f"{source}: its weights lack {listing(missing, 3)}")
+    state = model.model.decoder.state_dict()
+    state[_POSITIONS] = state[_POSITIONS][: ours.max_position_embeddings + model.model.decoder.embed_positions.offset]
+    return {f"bart.{key}": value for key, value in state.items()} | {"output_bias": model.final_logits_bias[0]}

@@ -3,11 +3,10 @@
 from torch import Tensor, nn
 
 from espnet2_aac.config import Conf
+from espnet2_aac.config.model import Architecture, Vocabulary
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import DECODERS, FUSIONS, POSTENCODERS
-from espnet2_aac.model.decoder import Decoder
-from espnet2_aac.model.layers import Encoded, init_weights, length_mask
-from espnet2_aac.settings.model import Architecture, Vocabulary
+from espnet2_aac.model.decoder import Decoder, Encoded, init_weights, length_mask
 
 POSITION_OFFSET = 2  # BART's learned positions leave their first two rows unused
 

@@ -11,7 +11,7 @@ from transformers import Wav2Vec2ConformerConfig
 from transformers.models.wav2vec2_conformer.modeling_wav2vec2_conformer import Wav2Vec2ConformerEncoder
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.model.layers import init_weights, length_mask
+from espnet2_aac.model.decoder import init_weights, length_mask
 
 
 class Conformer(nn.Module):

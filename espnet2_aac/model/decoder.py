@@ -1,14 +1,63 @@
-"""What a decoder is. It needs only teacher forcing; a faster way to decode is optional."""
+"""What a decoder is. It needs only teacher forcing; a faster way to decode is optional.
+
+What the model's parts share.
+
+A decoder, one token at a time, for a changing set of prefixes. Sampling and beam search know nothing else.
+"""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from espnet2_aac.config.model import Vocabulary
 from espnet2_aac.errors import AacError
-from espnet2_aac.model.layers import Encoded, length_mask
-from espnet2_aac.model.stepper import Stepper
-from espnet2_aac.settings.model import Vocabulary
+
+
+@dataclass(frozen=True)
+class Encoded:
+    memory: Tensor  # (B, T, width), with positions
+    lengths: Tensor  # (B,)
+    embedding: Tensor | None  # (B, E), if the model has an embedding head
+
+
+def init_weights(module: nn.Module) -> None:
+    """N(0, 0.02²) and zero bias for every Linear and Embedding in `module`, as BART starts."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear | nn.Embedding):
+            nn.init.normal_(layer.weight, std=0.02)
+        if isinstance(layer, nn.Linear) and layer.bias is not None:
+            nn.init.zeros_(layer.bias)
+
+
+def length_mask(lengths: Tensor, size: int) -> Tensor:
+    """(B, size), True at real positions and False at padding."""
+    return torch.arange(size, device=lengths.device) < lengths[:, None]
+
+
+class Stepper(ABC):
+    """Starts with one prefix a clip: the start token, which is EOS.
+
+    Attributes:
+        tokens: (R, t), the live prefixes, grouped by clip, on the memory's device.
+        clips: (R,), the clip of each, in rising order. On the CPU, so that reading it never waits for a GPU.
+    """
+
+    def __init__(self, encoded: Encoded, eos_id: int) -> None:
+        self.eos_id = eos_id
+        self.clips = torch.arange(len(encoded.memory))
+        self.tokens = torch.full((len(self.clips), 1), eos_id, device=encoded.memory.device)
+
+    @abstractmethod
+    def log_probs(self) -> Tensor:
+        """The distribution (R, vocabulary) of each prefix's next token, in fp32. Called once for each length."""
+
+    def extend(self, parents: Tensor, tokens: Tensor) -> None:
+        """Keep only the prefixes `parents` (R',), each longer by its token. Both arguments are on the CPU."""
+        self.clips = self.clips[parents]
+        parents, tokens = torch.stack([parents, tokens]).to(self.tokens.device)
+        self.tokens = torch.cat([self.tokens[parents], tokens[:, None]], dim=1)
 
 
 class Decoder(nn.Module, ABC):

@@ -10,8 +10,8 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from espnet2_aac.config.model import ModelConf
 from espnet2_aac.encoders.base import pad, unpad
-from espnet2_aac.settings.model import ModelConf
 
 
 class _Downsampler(nn.Module):

@@ -11,15 +11,11 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from espnet2_aac.config import Conf
+from espnet2_aac.config.model import Vocabulary
 from espnet2_aac.errors import AacError, first_line, listing
-from espnet2_aac.fileio import hub_layouts
-from espnet2_aac.fileio.assets import Asset
-from espnet2_aac.fileio.hub import fetch, hub_asset, revision_of
-from espnet2_aac.fileio.hub_tokenizer import load_tokenizer
-from espnet2_aac.model.decoder import Decoder
-from espnet2_aac.model.layers import Encoded, length_mask
-from espnet2_aac.model.stepper import Stepper
-from espnet2_aac.settings.model import Vocabulary
+from espnet2_aac.model.decoder import Decoder, Encoded, Stepper, length_mask
+from espnet2_aac.pretrained import Asset, hub_layouts
+from espnet2_aac.pretrained.hub import fetch, hub_asset, load_tokenizer, revision_of
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.model.caption_model import CaptionModel
-from espnet2_aac.model.layers import Encoded
+from espnet2_aac.model.decoder import Encoded
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from espnet2_aac.cache.keys import digest, signature
+from espnet2_aac.cache.results import WholeResult
+from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.config.inference import PAPER_WEIGHTS
 from espnet2_aac.errors import AacError, NotMadeYet
-from espnet2_aac.fileio.fingerprint import Fingerprint, digest, signature
-from espnet2_aac.fileio.output import Stamped
+from espnet2_aac.metrics import catalog
 from espnet2_aac.progress import progress
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.reranking import Reranker
 from espnet2_aac.recipe.scoring import evaluate_set
 from espnet2_aac.recipe.variants import variant_of
-from espnet2_aac.scoring import catalog
-from espnet2_aac.settings.inference import PAPER_WEIGHTS
 
 TABLE_FILE, PLOT_FILE = "ABLATION.md", "ablation.png"
 
@@ -34,7 +35,7 @@ _ROWS: dict[str, tuple[str, dict[str, float] | None]] = {
 
 
 @dataclass(frozen=True)
-class Ablation(Stamped):
+class Ablation(WholeResult):
     """Scored on the first test set."""
 
     name, stage = "ablation", 12
@@ -45,7 +46,7 @@ class Ablation(Stamped):
         return self.experiment.folder
 
     @cached_property
-    def fingerprint(self) -> Fingerprint:
+    def stamp(self) -> Stamp:
         config = self.experiment.inference
         inputs = [
             run
@@ -55,10 +56,10 @@ class Ablation(Stamped):
         ]
         rerankers = signature(config.embedder), config.fluency and signature(config.fluency_detector)
         value = digest(inputs, rerankers, self.experiment.metrics, catalog.obstacles())
-        return Fingerprint(self.folder, self.name, value, (TABLE_FILE, PLOT_FILE))
+        return Stamp(self.folder, self.name, value, (TABLE_FILE, PLOT_FILE))
 
     def write(self, device: str) -> None:
-        from espnet2_aac.scoring.ablation_table import Row, write_ablation
+        from espnet2_aac.reports.ablation_table import Row, write_ablation
 
         rows, notes = [], self._notes()
         for name, (model, start) in progress(_ROWS.items(), "rows"):

@@ -5,16 +5,16 @@ from functools import partial
 from pathlib import Path
 
 from espnet2_aac.config import Conf, flatten, merge, parse_overrides, read_config
+from espnet2_aac.config.inference import InferenceConfig
+from espnet2_aac.config.training import TrainConfig, read_train_conf
+from espnet2_aac.config.validation import build
 from espnet2_aac.decode import SCORERS
 from espnet2_aac.errors import AacError
+from espnet2_aac.metrics.catalog import resolve_names
+from espnet2_aac.mixup.prompt import LlmSettings
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.training_record import config_record, read_record
 from espnet2_aac.recipe.variants import variant_of
-from espnet2_aac.scoring.catalog import resolve_names
-from espnet2_aac.settings.inference import InferenceConfig
-from espnet2_aac.settings.mixups import LlmSettings
-from espnet2_aac.settings.training import TrainConfig, read_train_conf
-from espnet2_aac.validation import build
+from espnet2_aac.train.folder import config_record, read_record
 
 _DESCRIBE_THE_MODEL = ("encoder", "fusion", "postencoder", "model_conf", "decoder", "tokenizer", "embedder", "feats_")
 _AS_GIVEN = (

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from espnet2_aac.cache.results import Piece, Result
+from espnet2_aac.data.atomic import write_text
+from espnet2_aac.dumps.audio import FormattedAudio
 from espnet2_aac.errors import listing
-from espnet2_aac.features.audio import FormattedAudio
-from espnet2_aac.fileio.atomic import write_text
-from espnet2_aac.fileio.output import Output, Piece
 from espnet2_aac.recipe.experiment import Experiment
 
 logger = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ _MOST_REMARKS = 3
 
 
 @dataclass(frozen=True)
-class DataReview(Output):
+class DataReview(Result):
     """Stored, so that an experiment can still be scored once its training sets' dumps are deleted."""
 
     name = "data_notes"

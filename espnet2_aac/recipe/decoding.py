@@ -6,41 +6,40 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from espnet2_aac.decode.hypothesis import NBest
+from espnet2_aac.cache.keys import digest
+from espnet2_aac.cache.results import Result
+from espnet2_aac.cache.shards import ShardedResult
+from espnet2_aac.data import formats
+from espnet2_aac.data.ark import Matrix
+from espnet2_aac.data.formats import Record
+from espnet2_aac.decode.hypothesis import NBest, nbest_record, parse_nbest
+from espnet2_aac.dumps.audio import Audio
+from espnet2_aac.dumps.features import encode_clips, longest_first
 from espnet2_aac.errors import AacError
-from espnet2_aac.features.audio import Audio
-from espnet2_aac.features.dump import Dump
-from espnet2_aac.features.encoder_features import encode_clips, longest_first
-from espnet2_aac.fileio import formats
-from espnet2_aac.fileio.ark import Matrix
-from espnet2_aac.fileio.fingerprint import digest
-from espnet2_aac.fileio.formats import Record
-from espnet2_aac.fileio.output import Output
+from espnet2_aac.inference.rerankers import reranking_embedders
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.model_source import ModelSource
-from espnet2_aac.store.nbest import nbest_record, parse_nbest
-from espnet2_aac.store.scorers import reranking_embedders
 
 if TYPE_CHECKING:
-    from espnet2_aac.store.trained import TrainedModel
+    from espnet2_aac.model_io.trained import TrainedModel
 
 NBEST_FILE = "nbest.jsonl"
 
 
-def formatted_for_decoding(experiment: Experiment, *sets: str) -> list[Output]:
+def formatted_for_decoding(experiment: Experiment, *sets: str) -> list[Result]:
     """Stage 3 at each model's own rate. Nothing is left to do if that is the config's."""
     rates = sorted({card.encoder.sample_rate for card in ModelSource(experiment).cards})
     return [experiment.workspace.recorded(name, rate) for name in sets or experiment.decoded_sets for rate in rates]
 
 
-def decodings(experiment: Experiment, *sets: str) -> list[Output]:
+def decodings(experiment: Experiment, *sets: str) -> list[Result]:
     source = ModelSource(experiment)
     if experiment.inference.uses_embedder:
         reranking_embedders(source.members, experiment.inference.embedder)
     return [Decoding(source, name) for name in sets or experiment.decoded_sets]
 
 
-class Decoding(Dump[Audio]):
+class Decoding(ShardedResult[Audio]):
     name, stage = "nbest", 10
     fields = frozenset({"id", "candidates", "audio_embedding"})
 

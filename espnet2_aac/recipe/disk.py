@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from espnet2_aac.audio.clips import clip_seconds
+from espnet2_aac.cache.shards import ShardedResult
+from espnet2_aac.dumps.features import LOSSLESS_BITS
 from espnet2_aac.errors import AacError
-from espnet2_aac.features.dump import Dump
-from espnet2_aac.features.encoder_features import LOSSLESS_BITS
-from espnet2_aac.fileio.audio import clip_seconds
-from espnet2_aac.fileio.hub import format_size
+from espnet2_aac.pretrained.hub import format_size
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import mixup_sets
 
@@ -62,7 +62,7 @@ def needed_bytes(experiment: Experiment, sets: SetSizes, parameters: int) -> dic
     return needs
 
 
-def _share_left(dump_of: Callable[[str], Dump[Any]], name: Callable[[], str]) -> float:
+def _share_left(dump_of: Callable[[str], ShardedResult[Any]], name: Callable[[], str]) -> float:
     try:
         return len((dump := dump_of(name())).missing) / len(dump.items)
     except AacError:  # not even its inputs are there

@@ -7,14 +7,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from espnet2_aac.features.left_out import LEFT_OUT_FILE
-from espnet2_aac.features.workspace import Workspace
-from espnet2_aac.fileio import formats
-from espnet2_aac.fileio.fingerprint import digest
-from espnet2_aac.settings.inference import InferenceConfig
-from espnet2_aac.settings.mixups import LlmSettings
-from espnet2_aac.settings.training import TrainConfig
-from espnet2_aac.validation import build, require, settings
+from espnet2_aac.cache.keys import digest
+from espnet2_aac.config.inference import InferenceConfig
+from espnet2_aac.config.training import TrainConfig
+from espnet2_aac.config.validation import build, require, settings
+from espnet2_aac.data import formats
+from espnet2_aac.dumps.workspace import LEFT_OUT_FILE, Workspace
+from espnet2_aac.mixup.prompt import LlmSettings
 
 PLAN_FILE = "experiment.json"
 

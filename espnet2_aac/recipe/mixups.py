@@ -6,19 +6,25 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
+from espnet2_aac.cache.keys import digest, file_digest, signature
+from espnet2_aac.cache.results import WholeResult
+from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.data.datadir import Clip
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.datadir import Clip
-from espnet2_aac.fileio.fingerprint import Fingerprint, digest, file_digest, signature
-from espnet2_aac.fileio.output import Stamped
-from espnet2_aac.fluency import FluencyDetector
-from espnet2_aac.mixup.directory import MIXUPS_FILE, Mixup, write_mixup_dir
-from espnet2_aac.mixup.pairs import Pairs
-from espnet2_aac.mixup.published import locate_published, locate_rejected, read_published
-from espnet2_aac.mixup.rule import join_by_rule
+from espnet2_aac.mixup.directory import (
+    MIXUPS_FILE,
+    Mixup,
+    locate_published,
+    locate_rejected,
+    read_published,
+    write_mixup_dir,
+)
+from espnet2_aac.mixup.pairs import Pairs, join_by_rule
+from espnet2_aac.mixup.prompt import LlmSettings
 from espnet2_aac.progress import progress
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.model_check import check_captions
-from espnet2_aac.settings.mixups import LlmSettings
+from espnet2_aac.text_models.fluency import FluencyDetector
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +51,7 @@ def mixup_sets(experiment: Experiment) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Mixups(Stamped):
+class Mixups(WholeResult):
     """A source's first set lies in `data/mixup_<source>`, and one of other settings in `mixup_<source>-<hash>`."""
 
     name, stage = "mixups", 6
@@ -53,7 +59,7 @@ class Mixups(Stamped):
 
     @property
     def folder(self) -> Path:
-        return self.fingerprint.folder
+        return self.stamp.folder
 
     @property
     def lock(self) -> Path:
@@ -64,7 +70,7 @@ class Mixups(Stamped):
         return self.experiment.workspace.data(f"mixup_{self.experiment.mixup_source}")
 
     @cached_property
-    def fingerprint(self) -> Fingerprint:
+    def stamp(self) -> Stamp:
         if (experiment := self.experiment).pretrain.extracted:
             raise AacError(NO_AUDIO_TO_MIX)
         clips = [(clip.id, clip.name, clip.captions) for clip in self._clips()]
@@ -74,13 +80,13 @@ class Mixups(Stamped):
             experiment.llm and self._replies_file(experiment.llm).name,
         )
         value = digest(experiment.train_set, clips, experiment.mixup_count, source, signature(self._detector))
-        fingerprint = self._placed(value)
+        stamp = self._placed(value)
         if published and (rejected := locate_rejected(published)):
             # The list can arrive by itself, with a download. That alone must not cost a trained model.
-            if not fingerprint.matches():
+            if not stamp.matches():
                 return self._placed(digest(value, file_digest(rejected)))
-            _warn_of_unused(rejected, fingerprint.folder)
-        return fingerprint
+            _warn_of_unused(rejected, stamp.folder)
+        return stamp
 
     def write(self, device: str) -> None:
         source = self.experiment.mixup_source
@@ -97,8 +103,8 @@ class Mixups(Stamped):
         write_mixup_dir(self.folder, self.experiment.train_set, mixups, notes)
         logger.info("%s: %d mix-ups. %s", self.folder, len(mixups), " ".join(notes))
 
-    def _placed(self, value: str) -> Fingerprint:
-        first = Fingerprint(self.first_folder, self.name, value, (MIXUPS_FILE, "captions"), ("notes", "source_set"))
+    def _placed(self, value: str) -> Stamp:
+        first = Stamp(self.first_folder, self.name, value, (MIXUPS_FILE, "captions"), ("notes", "source_set"))
         own = replace(first, folder=first.folder.with_name(f"{first.folder.name}-{value[:8]}"))
         return first if not own.folder.exists() and first.recorded() in (None, value) else own
 
@@ -134,8 +140,7 @@ class Mixups(Stamped):
         return mixups, notes
 
     def _from_llm(self) -> tuple[list[Mixup], list[str]]:
-        from espnet2_aac.mixup.generate import generate_mixups
-        from espnet2_aac.mixup.llm import summary
+        from espnet2_aac.mixup.generate import generate_mixups, summary
 
         experiment = self.experiment
         assert experiment.llm is not None

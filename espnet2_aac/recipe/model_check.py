@@ -7,14 +7,14 @@ from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
+from espnet2_aac.cache.keys import digest
+from espnet2_aac.cache.results import WholeResult
+from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.config.model import NO_AUDIO
+from espnet2_aac.dumps.audio import Audio, require_few_bad
+from espnet2_aac.dumps.workspace import LEFT_OUT_FILE, encoder_id, write_left_out
 from espnet2_aac.errors import AacError
-from espnet2_aac.features.audio import Audio, require_few_bad
-from espnet2_aac.features.left_out import LEFT_OUT_FILE, write_left_out
-from espnet2_aac.features.workspace import encoder_id
-from espnet2_aac.fileio.fingerprint import Fingerprint, digest
-from espnet2_aac.fileio.output import Stamped
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.settings.model import NO_AUDIO
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def require_current_left_out(experiment: Experiment) -> None:
 
 
 @dataclass(frozen=True)
-class ModelCheck(Stamped):
+class ModelCheck(WholeResult):
     name, stage = "model_check", 4
     experiment: Experiment
 
@@ -47,7 +47,7 @@ class ModelCheck(Stamped):
         return self.experiment.folder
 
     @cached_property
-    def fingerprint(self) -> Fingerprint:
+    def stamp(self) -> Stamp:
         workspace, sets = self.experiment.workspace, self.experiment.recorded_sets
         lengths = [clip.samples for name in sets for clip in workspace.recorded(name).clips.values()]
         architecture = {key: value for key, value in asdict(workspace.architecture).items() if value != "bart"}
@@ -62,7 +62,7 @@ class ModelCheck(Stamped):
         if self.experiment.pretrain.extracted:
             value = digest(value, [(c.id, c.digest) for name in sets for c in workspace.recorded(name).clips.values()])
         former = (value,) if not any(problems for _, problems, _ in tolerant) else ()
-        return Fingerprint(self.folder, self.name, digest(value, tolerant), (), (LEFT_OUT_FILE,), former)
+        return Stamp(self.folder, self.name, digest(value, tolerant), (), (LEFT_OUT_FILE,), former)
 
     def write(self, device: str) -> None:
         experiment, workspace = self.experiment, self.experiment.workspace

@@ -5,13 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from espnet2_aac.cache.keys import digest, file_digest
+from espnet2_aac.cache.results import WholeResult
+from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.config.model import RELEASE_FILES
 from espnet2_aac.errors import AacError, NotMadeYet, closest
-from espnet2_aac.fileio.fingerprint import Fingerprint, digest, file_digest
-from espnet2_aac.fileio.output import Stamped
-from espnet2_aac.pipeline import Pipeline
-from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
-from espnet2_aac.settings.model import RELEASE_FILES
-from espnet2_aac.store.card import (
+from espnet2_aac.inference.pipeline import Pipeline
+from espnet2_aac.model_io.card import (
     CARD_FILE,
     ENCODER_FILE,
     TOKENIZER_FILE,
@@ -20,17 +20,17 @@ from espnet2_aac.store.card import (
     parse_card,
     read_card,
 )
-from espnet2_aac.store.files import readers
-from espnet2_aac.store.locate import PACKED_FILE, locate_model, model_digest
-from espnet2_aac.store.members import Member, member_names, require_fit
-from espnet2_aac.train.summary import read_summary
+from espnet2_aac.model_io.files import PACKED_FILE, locate_model, model_digest, readers
+from espnet2_aac.model_io.trained import Member, member_names, require_fit
+from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
+from espnet2_aac.train.folder import read_summary
 
 if TYPE_CHECKING:
-    from espnet2_aac.store.trained import TrainedModel
+    from espnet2_aac.model_io.trained import TrainedModel
 
 
 @dataclass(frozen=True)
-class Import(Stamped):
+class Import(WholeResult):
     """A model from elsewhere, copied into the experiment in our format."""
 
     name, stage = "import", 10
@@ -48,14 +48,14 @@ class Import(Stamped):
         return self.folder / (PACKED_FILE if is_ensemble else WEIGHTS_FILE)
 
     @cached_property
-    def fingerprint(self) -> Fingerprint:
+    def stamp(self) -> Stamp:
         is_zip = self.weights.name == PACKED_FILE
         files = (PACKED_FILE,) if is_zip else (CARD_FILE, WEIGHTS_FILE, ENCODER_FILE, TOKENIZER_FILE)
-        return Fingerprint(self.folder, self.name, model_digest(self.experiment.inference_aac_model), files)
+        return Stamp(self.folder, self.name, model_digest(self.experiment.inference_aac_model), files)
 
     def write(self, device: str) -> None:
-        from espnet2_aac.store.load import load_members
-        from espnet2_aac.store.pack import pack, save_folder
+        from espnet2_aac.model_io.load import load_members
+        from espnet2_aac.model_io.pack import pack, save_folder
 
         allowed = [*self.experiment.pretrain.component_names, *self.experiment.inference.rerank_conf]
         members = load_members([self.experiment.inference_aac_model], allowed)
@@ -77,9 +77,9 @@ class StoredModel:
         """Changes when the weights do. Raises if there are none yet."""
         checkpoint = self.experiment.inference_aac_model
         if self.experiment.imports:
-            if not (fingerprint := Import(self.experiment).fingerprint).matches():
-                raise AacError(f"{fingerprint.folder}: {checkpoint} has not been fetched. Run stage 10 first")
-            return fingerprint.value
+            if not (stamp := Import(self.experiment).stamp).matches():
+                raise AacError(f"{stamp.folder}: {checkpoint} has not been fetched. Run stage 10 first")
+            return stamp.value
         folder = self.experiment.phases[-1].folder
         if checkpoint:
             if not (folder / checkpoint).is_file():
@@ -142,7 +142,7 @@ class ModelSource:
         return self._pipelines[device]
 
     def load(self) -> list["TrainedModel"]:
-        from espnet2_aac.store.load import load_members
+        from espnet2_aac.model_io.load import load_members
 
         # Their names came from the user's configs.
         return load_members([model.weights for model in self.models], allow_import=True)

@@ -8,29 +8,30 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from espnet2_aac.corpora.survey import Survey
+from espnet2_aac.cache.keys import digest, signature
+from espnet2_aac.cache.results import bring_up_to_date
+from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.config.inference import PAPER_WEIGHTS
+from espnet2_aac.corpora import Survey
 from espnet2_aac.decode import SCORERS
-from espnet2_aac.decode.scorers import NO_EMBEDDING_HEAD
-from espnet2_aac.embedders import EMBEDDERS
+from espnet2_aac.decode.rerank import NO_EMBEDDING_HEAD
+from espnet2_aac.dumps.components import Part
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError, NotMadeYet
-from espnet2_aac.features.parts import Part
-from espnet2_aac.fileio.assets import Asset
-from espnet2_aac.fileio.fingerprint import Fingerprint, digest, signature
-from espnet2_aac.fileio.output import bring_up_to_date
-from espnet2_aac.fluency import FluencyDetector, detector_asset, detector_path
-from espnet2_aac.mixup.published import locate_published, published_assets
+from espnet2_aac.inference.rerankers import load_embedder, load_scorer, reranking_embedder, reranking_embedders
+from espnet2_aac.metrics import catalog
+from espnet2_aac.metrics.fense import fetch_fense_models
+from espnet2_aac.mixup.directory import locate_published, published_assets
 from espnet2_aac.model import LOSSES
+from espnet2_aac.model_io.card import EmbedderCard
+from espnet2_aac.model_io.files import locate_model, model_asset
+from espnet2_aac.pretrained import Asset
 from espnet2_aac.recipe.disk import disk_problems, measure_sets, needed_bytes
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import NO_AUDIO_TO_MIX
 from espnet2_aac.recipe.model_source import Import, ModelSource
-from espnet2_aac.scoring import catalog
-from espnet2_aac.scoring.fense import fetch_fense_models
-from espnet2_aac.settings.inference import PAPER_WEIGHTS
-from espnet2_aac.store.card import EmbedderCard
-from espnet2_aac.store.locate import locate_model, model_asset
-from espnet2_aac.store.scorers import load_embedder, load_scorer, reranking_embedder, reranking_embedders
+from espnet2_aac.text_models import EMBEDDERS
+from espnet2_aac.text_models.fluency import FluencyDetector, detector_asset, detector_path
 
 logger = logging.getLogger(__name__)
 
@@ -74,9 +75,9 @@ class Preflight:
         self._check_metrics(fetch=bool(checks))
         self._passed().write()  # anew, since the detector may have been fetched
 
-    def _passed(self) -> Fingerprint:
+    def _passed(self) -> Stamp:
         value = digest(signature(asdict(self._experiment) | {"workdir": None}), detector_path().exists())
-        return Fingerprint(self._experiment.folder, "setup", value)
+        return Stamp(self._experiment.folder, "setup", value)
 
     def _models_are_here(self) -> bool:
         if self._experiment.trains:
@@ -173,9 +174,9 @@ class Preflight:
 
         from espnet2_aac.encoders.base import takes_augment
         from espnet2_aac.model.caption_model import CaptionModel
-        from espnet2_aac.tasks.optimizers import build_optimizer
         from espnet2_aac.train.augment import build_augmenter
         from espnet2_aac.train.objective import Objective
+        from espnet2_aac.train.optimizer import build_optimizer
 
         config = self._experiment.pretrain
         with torch.device("meta"):

@@ -1,31 +1,61 @@
-"""Stage 11: from n-best lists to one caption a clip."""
+"""Stage 11: from n-best lists to one caption a clip.
 
+Each scorer's values for a set's n-best lists, stored so that other weights cost nothing.
+"""
+
+import itertools
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-from espnet2_aac.decode.hypothesis import Hypothesis, NBest
-from espnet2_aac.decode.rerank import with_scores
-from espnet2_aac.decode.scorers import Candidates
+from espnet2_aac.audio.clips import Wave, read_clip
+from espnet2_aac.cache.keys import code_digest, digest, signature
+from espnet2_aac.cache.results import WholeResult
+from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.config.inference import PAPER_WEIGHTS
+from espnet2_aac.data import formats
+from espnet2_aac.data.atomic import write_text
+from espnet2_aac.data.captions import format_candidates
+from espnet2_aac.data.datadir import Clip
+from espnet2_aac.decode import SCORERS
+from espnet2_aac.decode.hypothesis import Hypothesis, NBest, nbest_record
+from espnet2_aac.decode.rerank import Candidates, with_scores
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio import formats
-from espnet2_aac.fileio.atomic import write_text
-from espnet2_aac.fileio.audio import Wave, read_clip
-from espnet2_aac.fileio.captions import format_candidates
-from espnet2_aac.fileio.datadir import Clip
-from espnet2_aac.fileio.fingerprint import Fingerprint, digest, signature
-from espnet2_aac.fileio.output import Stamped
+from espnet2_aac.inference.pipeline import Pipeline
+from espnet2_aac.metrics.cider import Tuning, candidate_scores, tune_weights
+from espnet2_aac.progress import progress
 from espnet2_aac.recipe.decoding import Decoding
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.model_source import ModelSource
-from espnet2_aac.recipe.score_store import scorer_identity, stored_scores
-from espnet2_aac.scoring.tuning import Tuning, candidate_scores, tune_weights
-from espnet2_aac.settings.inference import PAPER_WEIGHTS
-from espnet2_aac.store.nbest import nbest_record
 
 logger = logging.getLogger(__name__)
+
+
+_CLIPS_AT_ONCE = 64
+
+
+def scorer_identity(pipeline: Pipeline, name: str) -> object:
+    """All that its values depend on, beside the lists. It loads no model."""
+    if name != "encoder":
+        return signature(pipeline.config.scorers_conf.get(name, {})), code_digest(SCORERS, name)
+    embedders = [signature(pipeline.config.embedder or asdict(card)["embedder"]) for card in pipeline.cards]
+    return embedders if len(embedders) > 1 else embedders[0]
+
+
+def stored_scores(
+    pipeline: Pipeline, name: str, clips: Sequence[Candidates], folder: Path, lists_digest: str
+) -> list[list[float]]:
+    path, key = folder / f"{digest(name)}.json", digest(lists_digest, scorer_identity(pipeline, name))
+    stored = formats.load_if_whole("candidate_scores", path)
+    if stored is None or stored["key"] != key:
+        parts = progress(list(itertools.batched(clips, _CLIPS_AT_ONCE)), name)
+        stored = {"scorer": name, "key": key, "values": [row for part in parts for row in pipeline.score(name, part)]}
+        formats.save_lines("candidate_scores", path, [stored])
+    return stored["values"]
+
 
 CAPTIONS_FILE, RANKED_FILE, RERANK_FILE = "captions.csv", "ranked.jsonl", "rerank.json"
 
@@ -104,7 +134,7 @@ class Reranker:
 
 
 @dataclass(frozen=True)
-class Reranking(Stamped):
+class Reranking(WholeResult):
     name, stage = "captions", 11
     reranker: Reranker
     set_name: str
@@ -114,10 +144,10 @@ class Reranking(Stamped):
         return self.reranker.experiment.decode_dir(self.set_name)
 
     @cached_property
-    def fingerprint(self) -> Fingerprint:
+    def stamp(self) -> Stamp:
         settings, names = self.reranker.settings(), [clip.name for clip in self.reranker.clips(self.set_name)]
         value = digest(self.reranker.decoding(self.set_name).digest, settings, names)
-        return Fingerprint(self.folder, self.name, value, (CAPTIONS_FILE, RANKED_FILE, RERANK_FILE))
+        return Stamp(self.folder, self.name, value, (CAPTIONS_FILE, RANKED_FILE, RERANK_FILE))
 
     def write(self, device: str) -> None:
         config, clips = self.reranker.experiment.inference, self.reranker.clips(self.set_name)

@@ -9,20 +9,18 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from urllib.parse import quote
 
+from espnet2_aac.cache.stamps import read_unchanged
+from espnet2_aac.data import formats
+from espnet2_aac.data.atomic import locked, write_text
+from espnet2_aac.data.formats import Record
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio import formats
-from espnet2_aac.fileio.atomic import write_text
-from espnet2_aac.fileio.fingerprint import read_unchanged
-from espnet2_aac.fileio.formats import Record
-from espnet2_aac.fileio.lock import locked
-from espnet2_aac.recipe import paper
+from espnet2_aac.metrics.catalog import shown
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.reranking import Reranker
-from espnet2_aac.recipe.retrieval import Retrieval
-from espnet2_aac.recipe.scoring import REPORT_FILE, SCORES_FILE, Scoring
+from espnet2_aac.recipe.scoring import REPORT_FILE, SCORES_FILE, Retrieval, Scoring
 from espnet2_aac.recipe.statement import heading
-from espnet2_aac.scoring.catalog import shown
-from espnet2_aac.scoring.tables import escaped, score_table
+from espnet2_aac.reports import paper
+from espnet2_aac.reports.tables import escaped, score_table
 
 logger = logging.getLogger(__name__)
 

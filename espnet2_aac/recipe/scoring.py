@@ -1,4 +1,7 @@
-"""Stage 12: `scores.json` and `report.html` for a set."""
+"""Stage 12: `scores.json` and `report.html` for a set.
+
+Stage 12: text-to-audio retrieval, where each reference caption is a query for its own clip among the set's.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,30 +9,35 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from espnet2_aac.cache.keys import digest, file_digest
+from espnet2_aac.cache.results import WholeResult
+from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.data import formats
+from espnet2_aac.data.captions import normalize_caption
+from espnet2_aac.data.datadir import Clip
+from espnet2_aac.data.formats import Record
+from espnet2_aac.decode.hypothesis import read_nbest
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio import formats
-from espnet2_aac.fileio.datadir import Clip
-from espnet2_aac.fileio.fingerprint import Fingerprint, digest, file_digest
-from espnet2_aac.fileio.formats import Record
-from espnet2_aac.fileio.output import Stamped
+from espnet2_aac.metrics import catalog
+from espnet2_aac.metrics.cider import candidate_scores, oracle_score
+from espnet2_aac.metrics.score import candidates_for
+from espnet2_aac.metrics.sounds import sound_metrics
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
-from espnet2_aac.recipe.reranking import CAPTIONS_FILE, RANKED_FILE, RERANK_FILE, Reranker, Reranking
+from espnet2_aac.recipe.reranking import CAPTIONS_FILE, RANKED_FILE, RERANK_FILE, Reranker, Reranking, scorer_identity
 from espnet2_aac.recipe.statement import all_settings, heading, statement
-from espnet2_aac.scoring import catalog
-from espnet2_aac.scoring.join import candidates_for
-from espnet2_aac.scoring.sounds import sound_metrics
-from espnet2_aac.scoring.tuning import candidate_scores, oracle_score
-from espnet2_aac.store.nbest import read_nbest
-from espnet2_aac.train.summary import read_summary
+from espnet2_aac.train.folder import read_summary
 
 if TYPE_CHECKING:
-    from espnet2_aac.scoring.metrics import Evaluation
+    from espnet2_aac.metrics.evaluate import Evaluation
+
 
 SCORES_FILE, REPORT_FILE = "scores.json", "report.html"
 
 
 def evaluate_set(experiment: Experiment, name: str, clips: Sequence[Clip], captions: Sequence[str]) -> "Evaluation":
-    from espnet2_aac.scoring.metrics import evaluate
+    from espnet2_aac.metrics.evaluate import evaluate
 
     # By name, as `espnet2-aac score` orders them, so that both draw the same resamples.
     clips, captions = zip(*sorted(zip(clips, captions, strict=True), key=lambda pair: pair[0].name), strict=True)
@@ -41,7 +49,7 @@ def evaluate_set(experiment: Experiment, name: str, clips: Sequence[Clip], capti
 
 
 @dataclass(frozen=True)
-class Scoring(Stamped):
+class Scoring(WholeResult):
     name, stage = "scores", 12
     reranker: Reranker
     set_name: str
@@ -52,11 +60,11 @@ class Scoring(Stamped):
 
     @cached_property
     def statement(self) -> list[str]:
-        edited = self._captions.fingerprint.changed_files()
+        edited = self._captions.stamp.changed_files()
         return statement(self.reranker, self.set_name) + [f"{path.name} was changed after stage 11." for path in edited]
 
     @cached_property
-    def fingerprint(self) -> Fingerprint:
+    def stamp(self) -> Stamp:
         experiment = self.reranker.experiment
         self._captions.require(editable=[CAPTIONS_FILE])
         references = [(clip.captions, clip.path) for clip in self.reranker.clips(self.set_name)]
@@ -65,7 +73,7 @@ class Scoring(Stamped):
                 f"{self.set_name} has no captions to score against. To caption it, use stage 14 or --stop-stage 11"
             )
         inputs = (
-            self._captions.fingerprint.value,
+            self._captions.stamp.value,
             file_digest(self.folder / CAPTIONS_FILE),
             references,
             experiment.metrics,
@@ -74,9 +82,7 @@ class Scoring(Stamped):
         stored = (formats.load_if_whole("scores", self.folder / SCORES_FILE) or {}).get("system", {})
         has_sounds = (experiment.workspace.data(self.set_name) / "sounds").exists()
         former = () if has_sounds else (digest(*inputs, stored.get("departures")),)
-        return Fingerprint(
-            self.folder, self.name, digest(inputs, self.statement), (SCORES_FILE, REPORT_FILE), (), former
-        )
+        return Stamp(self.folder, self.name, digest(inputs, self.statement), (SCORES_FILE, REPORT_FILE), (), former)
 
     def is_current(self) -> bool:
         """Not while a metric is missing that has since been installed, or that failed and may now succeed."""
@@ -91,7 +97,7 @@ class Scoring(Stamped):
         return formats.load("scores", self.folder / SCORES_FILE)
 
     def write(self, device: str) -> None:
-        from espnet2_aac.scoring.report import write_report
+        from espnet2_aac.reports.report import write_report
 
         experiment, clips, folder = self.reranker.experiment, self.reranker.clips(self.set_name), self.folder
         stored = read_nbest(folder / RANKED_FILE)
@@ -127,7 +133,7 @@ class Scoring(Stamped):
         return Reranking(self.reranker, self.set_name)
 
     def _draw_curves(self) -> Path | None:
-        from espnet2_aac.scoring.plots import plot_curves
+        from espnet2_aac.reports.plots import plot_curves
 
         experiment = self.reranker.experiment
         histories = {phase.name: s.history for phase in experiment.phases if (s := read_summary(phase.folder))}
@@ -135,3 +141,61 @@ class Scoring(Stamped):
             return None
         plot_curves(histories, path := experiment.folder / "curves.png")
         return path
+
+
+RETRIEVAL_FILE = "retrieval.json"
+
+
+def retrieval_figures(similarities: np.ndarray, relevant: Sequence[int]) -> dict[str, float]:
+    """`similarities` are (queries, clips). A tie counts against the relevant clip."""
+    ranks = (similarities >= similarities[np.arange(len(relevant)), relevant][:, None]).sum(axis=1)
+    recalls = {f"recall_at_{depth}": float(np.mean(ranks <= depth)) for depth in (1, 5, 10)}
+    return recalls | {"map_at_10": float(np.mean((ranks <= 10) / ranks))}
+
+
+@dataclass(frozen=True)
+class Retrieval(WholeResult):
+    """From the audio embeddings of the n-best lists, so it needs no audio."""
+
+    name, stage = "retrieval", 12
+    reranker: Reranker
+    set_name: str
+
+    @property
+    def folder(self) -> Path:
+        return self.reranker.experiment.decode_dir(self.set_name)
+
+    @cached_property
+    def stamp(self) -> Stamp:
+        source, references = self.reranker.source, [clip.captions for clip in self.reranker.clips(self.set_name)]
+        if not all(card.embedder for card in source.cards):
+            raise AacError("--retrieval needs a model that was trained with an embedder")
+        embedder = scorer_identity(source.pipeline("cpu"), "encoder")
+        value = digest(self.reranker.decoding(self.set_name).digest, embedder, references)
+        return Stamp(self.folder, self.name, value, (RETRIEVAL_FILE,))
+
+    def write(self, device: str) -> None:
+        clips, lists = self.reranker.clips(self.set_name), self.reranker.decoding(self.set_name).lists()
+        queries = [normalize_caption(text) for clip in clips for text in clip.captions]
+        texts = self.reranker.source.pipeline(device).embed_text(queries)
+        ends = np.cumsum([own.shape[1] for own in texts])[:-1]
+        audio = np.split(np.array([lists[clip.id].audio_embedding for clip in clips]), ends, axis=1)
+        similarities = sum(_unit(text) @ _unit(own).T for text, own in zip(texts, audio, strict=True))
+        relevant = [index for index, clip in enumerate(clips) for _ in clip.captions]
+        figures = retrieval_figures(np.asarray(similarities), relevant)
+        formats.save(
+            "retrieval", self.folder / RETRIEVAL_FILE, figures | {"queries": len(queries), "clips": len(clips)}
+        )
+
+    def summary(self) -> str:
+        self.require()
+        found = formats.load("retrieval", self.folder / RETRIEVAL_FILE)
+        recalls = ", ".join(f"R@{depth} {100 * found[f'recall_at_{depth}']:.1f}" for depth in (1, 5, 10))
+        return (
+            f"Text-to-audio retrieval, {found['queries']:,} queries over {found['clips']:,} clips: "
+            f"{recalls}, mAP@10 {100 * found['map_at_10']:.1f}."
+        )
+
+
+def _unit(rows: np.ndarray) -> np.ndarray:
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)

@@ -3,14 +3,14 @@
 from dataclasses import asdict
 
 from espnet2_aac.config import Conf, flatten
-from espnet2_aac.fileio.datadir import read_notes
-from espnet2_aac.recipe import paper
+from espnet2_aac.config.inference import InferenceConfig
+from espnet2_aac.data.datadir import read_notes
+from espnet2_aac.model_io.card import ModelCard, PhaseCard
 from espnet2_aac.recipe.data_review import read_data_notes, remarks_on
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.reranking import Reranker
-from espnet2_aac.settings.inference import InferenceConfig
-from espnet2_aac.store.card import ModelCard, PhaseCard
-from espnet2_aac.train.model_files import without_paths
+from espnet2_aac.reports import paper
+from espnet2_aac.train.folder import without_paths
 
 _OPTIONS = ("train_set", "valid_set", "pretrained_model")
 _PRETRAINING_OPTIONS = ("pretrain_sets", "mixup_source", "mixup_count", "mixup_fluency")

@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from espnet2_aac.config import read_yaml
+from espnet2_aac.data.datadir import read_data_dir
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.datadir import read_data_dir
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.model_source import ModelSource
 from espnet2_aac.recipe.reranking import CAPTIONS_FILE, Reranker, Reranking
 from espnet2_aac.recipe.scoring import Scoring
-from espnet2_aac.scoring.submission import MAX_SYSTEMS, System, write_submission
+from espnet2_aac.reports.submission import MAX_SYSTEMS, System, write_submission
 
 logger = logging.getLogger(__name__)
 

@@ -7,24 +7,34 @@ from pathlib import Path
 
 import yaml
 
+from espnet2_aac.cache.keys import code_digest, digest, file_digest
+from espnet2_aac.cache.results import Piece, Result
+from espnet2_aac.data.atomic import write_text
+from espnet2_aac.dumps.workspace import encoder_id
 from espnet2_aac.errors import AacError
-from espnet2_aac.features.workspace import encoder_id
-from espnet2_aac.fileio.atomic import write_text
-from espnet2_aac.fileio.fingerprint import digest, file_digest
-from espnet2_aac.fileio.output import Output, Piece
 from espnet2_aac.model import DECODERS, FUSIONS, LOSSES, POSTENCODERS
+from espnet2_aac.model_io.files import model_digest
 from espnet2_aac.recipe.experiment import Experiment, Phase
 from espnet2_aac.recipe.mixups import mixup_sets
 from espnet2_aac.recipe.model_check import require_current_left_out
-from espnet2_aac.recipe.training_record import TrainingRecord, changes, config_record, read_record
-from espnet2_aac.store.locate import model_digest
 from espnet2_aac.train import AUGMENTATIONS
-from espnet2_aac.train.mixture import MIXUPS, check_set_weights
-from espnet2_aac.train.model_files import MODEL_FILES, model_files
+from espnet2_aac.train.batches import MIXUPS, check_set_weights
+from espnet2_aac.train.examples import check_own_start
+from espnet2_aac.train.folder import (
+    CHECKPOINT_FILE,
+    MODEL_FILES,
+    SUMMARY_FILE,
+    TrainingRecord,
+    best_checkpoint,
+    changes,
+    config_record,
+    is_average,
+    model_files,
+    read_record,
+    read_summary,
+)
 from espnet2_aac.train.progress import PROGRESS_FILE
 from espnet2_aac.train.run import TrainingRun
-from espnet2_aac.train.start_tokens import check_own_start
-from espnet2_aac.train.summary import CHECKPOINT_FILE, SUMMARY_FILE, best_checkpoint, is_average, read_summary
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +46,7 @@ def _averages(phase: Phase) -> bool:
 
 
 @dataclass(frozen=True)
-class Training(Output):
+class Training(Result):
     experiment: Experiment
     phase: Phase
 
@@ -146,11 +156,11 @@ class Training(Output):
         inputs = {
             "encoder": encoder_id(workspace.encoder.card),
             "embedder": workspace.embedder.key if workspace.embedder else None,
-            "fusion": FUSIONS.source_digest(config.fusion) if config.fusion else None,
-            "postencoder": POSTENCODERS.source_digest(config.postencoder),
-            "decoder": DECODERS.source_digest(config.decoder),
-            **{f"loss term {term.name}": LOSSES.source_digest(term.name) for term in config.loss_terms},
-            **{f"augmentation {name}": AUGMENTATIONS.source_digest(name) for name in config.augmentations},
+            "fusion": code_digest(FUSIONS, config.fusion) if config.fusion else None,
+            "postencoder": code_digest(POSTENCODERS, config.postencoder),
+            "decoder": code_digest(DECODERS, config.decoder),
+            **{f"loss term {term.name}": code_digest(LOSSES, term.name) for term in config.loss_terms},
+            **{f"augmentation {name}": code_digest(AUGMENTATIONS, name) for name in config.augmentations},
             "tokenizer": file_digest(workspace.tokenizer.file),
             "data": digest([(example.id, example.digest, example.captions) for example in examples]),
         }

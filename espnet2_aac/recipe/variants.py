@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from espnet2_aac.config import Conf, merge, parse_overrides
+from espnet2_aac.config.inference import PAPER_WEIGHTS
+from espnet2_aac.config.training import TrainConfig
+from espnet2_aac.data.datadir import read_captions
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.datadir import read_captions
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import Mixups
-from espnet2_aac.settings.inference import PAPER_WEIGHTS
-from espnet2_aac.settings.training import TrainConfig
 
 
 def variant_of(experiment: Experiment, model: str, method: str) -> Experiment:

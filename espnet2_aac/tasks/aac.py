@@ -15,17 +15,16 @@ import yaml
 from espnet2.tasks.abs_task import AbsTask
 from espnet2.train.distributed_utils import DistributedOption, get_rank, get_world_size
 
+from espnet2_aac.cache.results import bring_up_to_date
 from espnet2_aac.errors import AacError, reporting_errors
-from espnet2_aac.fileio.output import bring_up_to_date
-from espnet2_aac.fileio.weights import load_strictly, with_prefix
 from espnet2_aac.model.caption_model import CaptionModel
+from espnet2_aac.pretrained.weights import load_strictly, with_prefix
 from espnet2_aac.tasks import options
-from espnet2_aac.tasks.espnet_model import ESPnetAACModel
-from espnet2_aac.tasks.optimizers import build_optimizer
 from espnet2_aac.train.batches import EpochPlan
-from espnet2_aac.train.loader import Loader
-from espnet2_aac.train.model_files import write_model_files
-from espnet2_aac.train.preprocess import collate, preprocess
+from espnet2_aac.train.folder import write_model_files
+from espnet2_aac.train.loader import Loader, collate, preprocess
+from espnet2_aac.train.objective import ESPnetAACModel
+from espnet2_aac.train.optimizer import build_optimizer
 from espnet2_aac.train.run import TrainingRun
 from espnet2_aac.train.starting_weights import load_part
 from espnet2_aac.train.trainer import AACTrainer

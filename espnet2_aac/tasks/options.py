@@ -8,15 +8,15 @@ from espnet2.train.class_choices import ClassChoices
 from espnet2.utils.nested_dict_action import NestedDictAction
 from espnet2.utils.types import int_or_none, str2bool, str_or_none
 
-from espnet2_aac.embedders import EMBEDDERS
+from espnet2_aac.config.trainer import TRAINER_KEYS
+from espnet2_aac.config.training import TrainConfig, read_train_conf
+from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
-from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.mixup.directory import is_mixup_dir, read_source_set
 from espnet2_aac.model import FUSIONS, POSTENCODERS
 from espnet2_aac.registry import Registry
-from espnet2_aac.settings.trainer import TRAINER_KEYS
-from espnet2_aac.settings.training import TrainConfig, read_train_conf
+from espnet2_aac.text_models import EMBEDDERS
 from espnet2_aac.train.run import TrainingRun
 
 # What a run is started with, beside its config. Any other option of ESPnet's would have no effect here.

@@ -7,7 +7,7 @@ AUGMENTATIONS = Registry(
     "augmentations",
     "augmentations_conf",
     {
-        "specaug": "espnet2_aac.train.specaug:SpecAugment",
-        "token_dropout": "espnet2_aac.train.token_dropout:TokenDropout",
+        "specaug": "espnet2_aac.train.augment:SpecAugment",
+        "token_dropout": "espnet2_aac.train.augment:TokenDropout",
     },
 )

@@ -1,18 +1,27 @@
-"""The clips of training and validation, and how one is read."""
+"""The clips of training and validation, and how one is read.
 
-from collections.abc import Sequence
+A start token of its own for a corpus that words its captions otherwise.
+
+It is one of the vocabulary's tokens that no caption uses. So the model keeps its shape, any decoder takes it, and
+decoding, which starts with the usual token, speaks like the other sets.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from espnet2_aac.errors import AacError
-from espnet2_aac.features.audio import Audio
-from espnet2_aac.features.encoder_features import Features
-from espnet2_aac.features.joined import JoinedFeatures
-from espnet2_aac.features.workspace import Workspace
+from espnet2_aac.dumps.audio import Audio
+from espnet2_aac.dumps.features import Features, JoinedFeatures
+from espnet2_aac.dumps.workspace import Workspace
+from espnet2_aac.errors import AacError, closest
 from espnet2_aac.mixup.audio import mix_waves
 from espnet2_aac.mixup.directory import is_mixup_dir
+
+if TYPE_CHECKING:
+    from espnet2_aac.model_io.tokenizer import CaptionTokenizer
+
 
 type Source = Features | JoinedFeatures | Audio
 
@@ -58,3 +67,19 @@ def _examples_of(workspace: Workspace, name: str) -> list[Example]:
     clips, left_out = workspace.audio(name).clips, workspace.left_out.get(name, {})
     sources = workspace.features(name).features if workspace.config.feats_type == "dumped" else clips
     return [example(key, clip.digest, sources[key]) for key, clip in clips.items() if key not in left_out]
+
+
+def check_own_start(names: Collection[str], sets: Collection[str]) -> None:
+    for name in names:
+        if name not in sets:
+            raise AacError(
+                f"own_start_token: {name!r} is not trained on{closest(name, sets)}. These are: {', '.join(sets)}"
+            )
+
+
+def start_tokens(names: Sequence[str], tokenizer: "CaptionTokenizer", captions: Iterable[str]) -> dict[str, int]:
+    used = {tokenizer.eos_id, tokenizer.pad_id}.union(*map(tokenizer.encode, captions))
+    free = [token for token in reversed(range(tokenizer.vocab_size)) if token not in used]
+    if len(free) < len(names):
+        raise AacError(f"own_start_token: the tokenizer has only {len(free)} tokens that no caption uses")
+    return dict(zip(names, free, strict=False))

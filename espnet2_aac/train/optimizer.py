@@ -1,12 +1,21 @@
-"""The paper's optimisation: no weight decay on biases and norms, a linear warm-up, a linear decay to zero."""
+"""The paper's optimisation: no weight decay on biases and norms, a linear warm-up, a linear decay to zero.
 
+Optimisers and schedulers by ESPnet's names.
+"""
+
+from dataclasses import asdict
 from typing import Any
 
+import torch
 from espnet2.schedulers.abs_scheduler import AbsBatchStepScheduler
+from espnet2.tasks.abs_task import optim_classes, scheduler_classes
 from torch import nn
 from torch.optim import Optimizer
 
-from espnet2_aac.train.schedule import learning_rate_factor
+from espnet2_aac.config.trainer import learning_rate_factor
+from espnet2_aac.config.training import TrainConfig
+from espnet2_aac.config.validation import check_arguments
+from espnet2_aac.errors import AacError
 
 
 def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
@@ -44,3 +53,21 @@ class WarmupLinearDecay(AbsBatchStepScheduler):
     def _apply(self) -> None:
         for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
             group["lr"] = peak * learning_rate_factor(self._done, self._warmup, self._total)
+
+
+scheduler_classes["warmuplineardecay"] = WarmupLinearDecay  # ESPnet has no hook for another scheduler
+
+
+def build_optimizer(config: TrainConfig, model: torch.nn.Module) -> torch.optim.Optimizer:
+    """Also checks the scheduler's settings, which ESPnet would meet with a traceback."""
+    settings = asdict(config.trainer)
+    for kind, table in ("optim", optim_classes), ("scheduler", scheduler_classes):
+        if settings[kind] is not None:
+            if settings[kind] not in table:
+                raise AacError(f"unknown {kind} {settings[kind]!r}. Known: {', '.join(table)}")
+            check_arguments(table[settings[kind]], settings[f"{kind}_conf"], f"{kind}_conf", given=1)
+    fused = {"fused": True} if settings["optim"] == "adamw" else {}
+    try:
+        return optim_classes[settings["optim"]](parameter_groups(model), **fused | settings["optim_conf"])
+    except (ValueError, TypeError) as error:
+        raise AacError(f"optim_conf: {error}") from error

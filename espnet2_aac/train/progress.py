@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TextIO
 
-from espnet2_aac.fileio import formats
+from espnet2_aac.data import formats
 
 PROGRESS_FILE = ".progress.json"
 

@@ -11,22 +11,21 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from espnet2_aac.arithmetic import Arithmetic
 from espnet2_aac.config import Conf
+from espnet2_aac.config.inference import FLUENCY_DETECTOR, SampleConf
+from espnet2_aac.config.validation import build, require, settings
+from espnet2_aac.data.captions import normalize_caption
 from espnet2_aac.decode.hypothesis import TokenSequence
 from espnet2_aac.decode.sampling import sample
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.assets import Asset
-from espnet2_aac.fluency import FluencyDetector, detector_asset
-from espnet2_aac.model.decoder import Decoder
-from espnet2_aac.model.layers import Encoded
+from espnet2_aac.metrics.cider import CiderD
+from espnet2_aac.metrics.phrases import Phrase, phrase_shares, phrases
+from espnet2_aac.model.decoder import Decoder, Encoded
 from espnet2_aac.model.losses import Forward
-from espnet2_aac.scoring.cider import CiderD
-from espnet2_aac.scoring.phrases import Phrase, phrase_shares, phrases
-from espnet2_aac.settings.inference import FLUENCY_DETECTOR, SampleConf
-from espnet2_aac.text import normalize_caption
-from espnet2_aac.train.corpus import Corpus
-from espnet2_aac.validation import build, require, settings
+from espnet2_aac.model.precision import Arithmetic
+from espnet2_aac.pretrained import Asset
+from espnet2_aac.text_models.fluency import FluencyDetector, detector_asset
+from espnet2_aac.train.objective import Corpus
 
 
 @settings

@@ -6,20 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from espnet2_aac.config.training import TrainConfig
+from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError
-from espnet2_aac.features.workspace import Workspace
 from espnet2_aac.mixup.directory import is_mixup_dir
-from espnet2_aac.settings.training import TrainConfig
-from espnet2_aac.store.locate import locate_model
-from espnet2_aac.train.batches import EpochPlan
-from espnet2_aac.train.examples import Example, collect_examples
-from espnet2_aac.train.mixture import MIXUPS, Mixture, check_set_weights
-from espnet2_aac.train.start_tokens import check_own_start, start_tokens
+from espnet2_aac.model_io.files import locate_model
+from espnet2_aac.train.batches import MIXUPS, EpochPlan, Mixture, check_set_weights
+from espnet2_aac.train.examples import Example, check_own_start, collect_examples, start_tokens
 
 if TYPE_CHECKING:
-    from espnet2_aac.store.tokenizer import CaptionTokenizer
-    from espnet2_aac.store.trained import TrainedModel
-    from espnet2_aac.train.corpus import Corpus
+    from espnet2_aac.model_io.tokenizer import CaptionTokenizer
+    from espnet2_aac.model_io.trained import TrainedModel
+    from espnet2_aac.train.objective import Corpus
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ class TrainingRun:
         return start
 
     def corpus(self, device: str) -> "Corpus":
-        from espnet2_aac.train.corpus import Corpus
+        from espnet2_aac.train.objective import Corpus
 
         embedder, embeddings = self.workspace.embedder, self.workspace.embeddings([*self.train_sets, self.valid_set])
         references = [example.captions for example in self.train_examples]

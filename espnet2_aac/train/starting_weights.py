@@ -5,15 +5,14 @@ from dataclasses import asdict
 from torch import nn
 
 from espnet2_aac.config import Conf, flatten
+from espnet2_aac.config.model import Architecture
+from espnet2_aac.config.training import InitParam, TrainConfig
+from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError, closest
-from espnet2_aac.features.workspace import Workspace
-from espnet2_aac.fileio.weights import State, require_fit
 from espnet2_aac.model import DECODERS, POSTENCODERS
-from espnet2_aac.settings.init_param import InitParam
-from espnet2_aac.settings.model import Architecture
-from espnet2_aac.settings.training import TrainConfig
-from espnet2_aac.store.load import load_model
-from espnet2_aac.store.trained import TrainedModel
+from espnet2_aac.model_io.load import load_model
+from espnet2_aac.model_io.trained import TrainedModel
+from espnet2_aac.pretrained.weights import State, require_fit
 
 
 def load_start(source: str, workspace: Workspace, config: TrainConfig) -> TrainedModel:

@@ -1,10 +1,13 @@
-"""ESPnet's trainer, made to survive a kill at any moment and to fail aloud."""
+"""ESPnet's trainer, made to survive a kill at any moment and to fail aloud.
+
+Captions of the validation set after an epoch: a few for TensorBoard, or all for CIDEr-D.
+"""
 
 import logging
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,24 +19,27 @@ from espnet2.main_funcs.average_nbest_models import average_nbest_models
 from espnet2.torch_utils.set_all_random_seed import set_all_random_seed
 from espnet2.train.reporter import Reporter, aggregate
 from espnet2.train.trainer import Trainer, TrainerOptions
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from espnet2_aac.arithmetic import Arithmetic
+from espnet2_aac.cache.keys import digest, file_digest
+from espnet2_aac.config.trainer import CIDER_D
+from espnet2_aac.data import formats
+from espnet2_aac.data.atomic import atomic_open, link
+from espnet2_aac.data.captions import normalize_caption
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio import formats
-from espnet2_aac.fileio.atomic import atomic_open, link
-from espnet2_aac.fileio.fingerprint import digest, file_digest
-from espnet2_aac.fileio.weights import load_checkpoint, load_strictly
-from espnet2_aac.settings.trainer import CIDER_D
-from espnet2_aac.text import normalize_caption
+from espnet2_aac.metrics.cider import CiderD
+from espnet2_aac.model.precision import Arithmetic
+from espnet2_aac.pretrained.weights import load_checkpoint, load_strictly
+from espnet2_aac.train.examples import Example
+from espnet2_aac.train.folder import AVERAGES, CHECKPOINT_FILE, SUMMARY_FILE, Summary, best_checkpoint
+from espnet2_aac.train.loader import Batch
 from espnet2_aac.train.optimizer import WarmupLinearDecay
-from espnet2_aac.train.preprocess import Batch
 from espnet2_aac.train.progress import Display, Tracker, save_progress
 from espnet2_aac.train.run import TrainingRun
-from espnet2_aac.train.summary import AVERAGES, CHECKPOINT_FILE, SUMMARY_FILE, Summary, best_checkpoint
-from espnet2_aac.train.validation_captions import ValidationCaptions
 
 logger = logging.getLogger(__name__)
+
 
 _IN_HISTORY = re.compile(r"loss(?!_scale$).*|acc|cider_d|optim0_lr0")
 
@@ -177,3 +183,40 @@ def _write_summary(folder: Path, reporter: Reporter, criterion: list[str], max_e
     best = reporter.get_best_epoch(*criterion)
     load_checkpoint(path := folder / f"{best}epoch.pth")  # so that no digest vouches for a damaged file
     Summary(max_epoch, best, file_digest(path), history).save(folder)
+
+
+_SHOWN_CLIPS = 4
+
+
+@dataclass
+class ValidationCaptions:
+    """Of one epoch. Each rank captions its own batches."""
+
+    examples: Sequence[Example]
+    caption: Callable[[Tensor, Tensor], list[str]]  # of a batch's `speech` and `speech_lengths`
+    found: dict[str, str] = field(default_factory=dict)  # by id
+
+    def passing(self, batches: Iterable[Batch], every_clip: bool) -> Iterator[Batch]:
+        """The `batches`, captioned as they pass, so that they are read once."""
+        for ids, batch in batches:
+            if count := len(ids) if every_clip else min(len(ids), _SHOWN_CLIPS - len(self.found)):
+                captions = self.caption(batch["speech"][:count], batch["speech_lengths"][:count])
+                self.found.update(zip(ids[:count], captions, strict=True))
+            yield ids, batch
+
+    def cider_d(self, distributed: bool) -> float:
+        """Of the whole set, whose n-gram weights no batch or rank could know. Every rank must call it."""
+        found = self.found
+        if distributed:
+            shares: list[dict[str, str]] = [{}] * torch.distributed.get_world_size()
+            torch.distributed.all_gather_object(shares, found)
+            found = {key: caption for share in shares for key, caption in share.items()}
+        cider = CiderD([example.captions for example in self.examples])
+        return sum(cider.scores([found[e.id]], e.captions)[0] for e in self.examples) / len(self.examples)
+
+    def markdown(self) -> str:
+        """The same clips in every epoch."""
+        shown = [example for example in self.examples if example.id in self.found][:_SHOWN_CLIPS]
+        rows = [("Clip", "Caption", "A reference"), ("---",) * 3]
+        rows += [(example.id, self.found[example.id], example.captions[0]) for example in shown]
+        return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)

@@ -8,15 +8,15 @@ from functools import partial
 
 import torch
 
-from espnet2_aac.arithmetic import Arithmetic
+from espnet2_aac.config.inference import InferenceConfig
+from espnet2_aac.config.model import Architecture
+from espnet2_aac.config.training import TrainConfig
 from espnet2_aac.decode.search import search
 from espnet2_aac.encoders.base import build_encoder, extract_features, pad
 from espnet2_aac.model.caption_model import CaptionModel
-from espnet2_aac.settings.inference import InferenceConfig
-from espnet2_aac.settings.model import Architecture
-from espnet2_aac.settings.training import TrainConfig
-from espnet2_aac.tasks.espnet_model import ESPnetAACModel
-from espnet2_aac.tasks.optimizers import build_optimizer
+from espnet2_aac.model.precision import Arithmetic
+from espnet2_aac.train.objective import ESPnetAACModel
+from espnet2_aac.train.optimizer import build_optimizer
 from test.benchmarks.measure import describe, in_turn
 
 PRETRAINING, FINETUNING, DECODED = 38_000 + 50_000, 3839, 2 * 1045  # clips

@@ -5,10 +5,10 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import T5Config, T5EncoderModel
 
-from espnet2_aac.embedders import EMBEDDERS
-from espnet2_aac.embedders.instructor import rectify_in_place
-from espnet2_aac.fileio import hub_layouts
-from espnet2_aac.fileio.hub import fetch
+from espnet2_aac.pretrained import hub_layouts
+from espnet2_aac.pretrained.hub import fetch
+from espnet2_aac.text_models import EMBEDDERS
+from espnet2_aac.text_models.instructor import rectify_in_place
 
 XL = T5Config(d_model=1024, d_ff=16384, d_kv=128, num_heads=32, num_layers=24)  # T5-3B's encoder
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from espnet2_aac.kernels import fp32_product
+from espnet2_aac.model.precision import fp32_product
 
 _PRODUCTS = re.compile(r"linear_pointwise|::(add|b)?mm$|mkldnn_convolution|flash_attention")
 

@@ -13,8 +13,8 @@ import numpy as np
 import py7zr
 import soundfile
 
-from espnet2_aac.settings.model import RELEASED_MODEL
-from espnet2_aac.text import normalize_caption
+from espnet2_aac.config.model import RELEASED_MODEL
+from espnet2_aac.data.captions import normalize_caption
 from test.support import hub
 
 SPLITS = ("development", "validation", "evaluation", "test")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import soundfile
 
-from espnet2_aac.fileio.datadir import Clip, write_data_dir
+from espnet2_aac.data.datadir import Clip, write_data_dir
 from test.support import media, shell, tiny
 from test.support.servers import ChatServer, serve
 

@@ -17,22 +17,21 @@ import torch
 import torch.nn.functional as F
 from transformers.modeling_outputs import BaseModelOutput
 
-from espnet2_aac.arithmetic import Arithmetic
 from espnet2_aac.bin.command import command
-from espnet2_aac.decode.rerank import rerank, with_scores
+from espnet2_aac.config.inference import PAPER_WEIGHTS, BeamConf, InferenceConfig, SampleConf
+from espnet2_aac.config.model import Architecture
+from espnet2_aac.config.training import TrainConfig
+from espnet2_aac.data.captions import normalize_caption
+from espnet2_aac.decode.rerank import Candidates, EncoderScore, rerank, with_scores
 from espnet2_aac.decode.sampling import sample
-from espnet2_aac.decode.scorers import Candidates, EncoderScore
 from espnet2_aac.decode.search import search
-from espnet2_aac.embedders import EMBEDDERS
 from espnet2_aac.encoders.base import build_encoder, extract_features, pad
 from espnet2_aac.errors import AacError
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.model.losses import info_nce
-from espnet2_aac.settings.inference import PAPER_WEIGHTS, BeamConf, InferenceConfig, SampleConf
-from espnet2_aac.settings.model import Architecture
-from espnet2_aac.settings.training import TrainConfig
-from espnet2_aac.store.tokenizer import CaptionTokenizer
-from espnet2_aac.text import normalize_caption
+from espnet2_aac.model.precision import Arithmetic
+from espnet2_aac.model_io.tokenizer import CaptionTokenizer
+from espnet2_aac.text_models import EMBEDDERS
 from test.benchmarks.instructor_xl import random_instructor_xl
 from test.benchmarks.measure import describe, in_turn, matmul_rate, seconds_in_products
 from test.support import shell, stock, tiny
@@ -160,9 +159,9 @@ class Benchmark:
     def update(self):
         encoder, config = self.beats_pair()[0], TrainConfig.from_conf({}, "the defaults")
 
-        from espnet2_aac.fileio.ark import append_matrix, read_matrix
-        from espnet2_aac.tasks.espnet_model import ESPnetAACModel
-        from espnet2_aac.tasks.optimizers import build_optimizer
+        from espnet2_aac.data.ark import append_matrix, read_matrix
+        from espnet2_aac.train.objective import ESPnetAACModel
+        from espnet2_aac.train.optimizer import build_optimizer
 
         with (self.scratch / "feats.ark").open("wb") as ark:
             offset, checksum = append_matrix(

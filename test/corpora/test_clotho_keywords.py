@@ -8,10 +8,10 @@ import pytest
 from espnet2_aac.corpora import clotho_keywords
 from espnet2_aac.corpora.clotho import REMOTES
 from espnet2_aac.corpora.clotho_keywords import SPLITS, TABLES, prepare_clotho_keywords, read_split
-from espnet2_aac.embedders.hashed import HashedWords
+from espnet2_aac.data.datadir import read_data_dir, read_mapping, read_notes
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.datadir import read_data_dir, read_mapping, read_notes
-from espnet2_aac.fileio.download import Remote
+from espnet2_aac.pretrained.download import Remote
+from espnet2_aac.text_models.embedders import HashedWords
 from test.support.servers import Files, serve
 from test.support.tiny import ROOT
 from test.support.work import snapshot

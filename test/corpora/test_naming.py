@@ -7,8 +7,8 @@ import pytest
 from espnet2_aac.corpora import audiocaps
 from espnet2_aac.corpora.audiocaps import prepare_audiocaps
 from espnet2_aac.corpora.table import prepare_table
+from espnet2_aac.data.datadir import read_data_dir, read_notes
 from espnet2_aac.errors import AacError, closest
-from espnet2_aac.fileio.datadir import read_data_dir, read_notes
 
 HEADER = "audiocap_id,youtube_id,start_time,caption\n"
 EXCERPTS = [(7, "-abcdefg_10", 30), (8, "Yabcdefghij", 0), (9, "abcdefghijk", 130)]

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from espnet2_aac.corpora.held_out import read_held_out
+from espnet2_aac.data.datadir import read_data_dir, read_notes
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.datadir import read_data_dir, read_notes
 
 MACS = """\
 files:

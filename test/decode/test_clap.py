@@ -4,8 +4,8 @@ import torch
 from transformers import AutoTokenizer, ClapConfig, ClapFeatureExtractor, ClapModel
 
 from espnet2_aac.decode.hypothesis import Hypothesis
-from espnet2_aac.decode.scorers import Candidates
-from espnet2_aac.store.scorers import load_scorer
+from espnet2_aac.decode.rerank import Candidates
+from espnet2_aac.inference.rerankers import load_scorer
 from test.support.hub import write_tokenizer
 from test.support.tiny import noise
 

@@ -1,14 +1,20 @@
 import numpy as np
 import pytest
 
-from espnet2_aac.decode.consensus import consensus_scores
+from espnet2_aac.config.inference import PAPER_WEIGHTS
 from espnet2_aac.decode.hypothesis import Hypothesis, NBest
-from espnet2_aac.decode.rerank import rerank, with_scores
-from espnet2_aac.decode.scorers import Candidates, ConsensusScore, DecoderScore, EncoderScore
+from espnet2_aac.decode.rerank import (
+    Candidates,
+    ConsensusScore,
+    DecoderScore,
+    EncoderScore,
+    consensus_scores,
+    rerank,
+    with_scores,
+)
 from espnet2_aac.errors import AacError
-from espnet2_aac.fluency import FluencyDetector
-from espnet2_aac.settings.inference import PAPER_WEIGHTS
-from espnet2_aac.store.scorers import reranking_embedder
+from espnet2_aac.inference.rerankers import reranking_embedder
+from espnet2_aac.text_models.fluency import FluencyDetector
 
 VECTORS = {"a": [2, 0], "b": [0, 3], "c": [3, 4]}
 

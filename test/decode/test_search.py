@@ -7,13 +7,12 @@ from hypothesis import strategies as st
 from scipy.stats import chi2_contingency
 from transformers import generation
 
+from espnet2_aac.config.inference import BeamConf, SampleConf
 from espnet2_aac.decode.beam import beam_search
-from espnet2_aac.decode.filters import ban_tokens, nucleus
 from espnet2_aac.decode.hypothesis import TokenSequence
-from espnet2_aac.decode.sampling import sample
+from espnet2_aac.decode.sampling import ban_tokens, nucleus, sample
 from espnet2_aac.decode.search import merge_duplicates
 from espnet2_aac.encoders.base import pad
-from espnet2_aac.settings.inference import BeamConf, SampleConf
 from test.support import stock, tiny
 
 

@@ -5,7 +5,7 @@ import transformers
 from espnet2_aac import AacError, check_encoder
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.encoders.base import build_encoder, extract_features, portable_conf
-from espnet2_aac.fileio.blank import BlankParameters
+from espnet2_aac.pretrained.weights import BlankParameters
 from test.support.tiny import BEATS_SIZES, noise
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}

@@ -9,8 +9,8 @@ import termios
 import pytest
 import torch
 
+from espnet2_aac.data.atomic import atomic_open
 from espnet2_aac.errors import explain
-from espnet2_aac.fileio.atomic import atomic_open
 from espnet2_aac.jobs.slurm import read_options
 from test.support import shell, tiny
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from espnet2_aac.fileio.datadir import Clip, read_captions, write_data_dir
+from espnet2_aac.data.datadir import Clip, read_captions, write_data_dir
 from test.support import shell
 from test.support.servers import completion, failure
 

@@ -7,12 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from espnet2_aac.data.datadir import Clip
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.datadir import Clip
 from espnet2_aac.mixup.audio import mix_waves
-from espnet2_aac.mixup.directory import Mixup
+from espnet2_aac.mixup.directory import Mixup, read_published
 from espnet2_aac.mixup.pairs import Pairs
-from espnet2_aac.mixup.published import read_published
 
 
 def ratio_and_offset(lengths, levels, seed):

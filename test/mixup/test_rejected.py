@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from espnet2_aac.data.datadir import Clip, read_data_dir
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.datadir import Clip, read_data_dir
-from espnet2_aac.mixup.published import read_published
+from espnet2_aac.mixup.directory import read_published
 
 REJECTED = "clotho_development_chatgpt_mixups_err.json"
 CLIPS = [Clip(name, Path(name), name, ("a sound",)) for name in ("a.wav", "b.wav")]

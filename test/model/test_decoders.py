@@ -3,12 +3,12 @@ import torch
 from torch import nn
 
 from espnet2_aac import AacError, check_decoder
+from espnet2_aac.config.inference import SampleConf
 from espnet2_aac.decode.sampling import sample
 from espnet2_aac.encoders.base import pad
 from espnet2_aac.model.bart import Bart
-from espnet2_aac.model.contract import first_flaw
+from espnet2_aac.model.contracts import first_flaw
 from espnet2_aac.model.decoder import Decoder
-from espnet2_aac.settings.inference import SampleConf
 from test.support import tiny
 
 SMALL = {"layers": 2, "heads": 2, "ffn_size": 16}

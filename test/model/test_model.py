@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from espnet2_aac.config import read_config
+from espnet2_aac.config.training import LossConf, TrainConfig
 from espnet2_aac.encoders.base import pad
 from espnet2_aac.errors import AacError
 from espnet2_aac.model.caption_model import CaptionModel
-from espnet2_aac.model.layers import Encoded
+from espnet2_aac.model.decoder import Encoded
 from espnet2_aac.model.losses import Forward, info_nce
-from espnet2_aac.settings.training import LossConf, TrainConfig
-from espnet2_aac.store.tokenizer import CaptionTokenizer
+from espnet2_aac.model_io.tokenizer import CaptionTokenizer
 from espnet2_aac.train.objective import Objective
 from test.support import tiny
 

@@ -10,14 +10,14 @@ import torch
 import transformers
 
 from espnet2_aac import AacError, Captioner, Vocabulary
-from espnet2_aac.fileio.datadir import read_mapping
-from espnet2_aac.fileio.weights import state_from_bytes
+from espnet2_aac.data.datadir import read_mapping
+from espnet2_aac.decode.hypothesis import read_nbest
 from espnet2_aac.model.caption_model import build_decoder
-from espnet2_aac.model.contract import first_flaw
-from espnet2_aac.model.layers import Encoded
-from espnet2_aac.store.load import load_model
-from espnet2_aac.store.nbest import read_nbest
-from test.fileio.test_hub import hub, models  # noqa: F401
+from espnet2_aac.model.contracts import first_flaw
+from espnet2_aac.model.decoder import Encoded
+from espnet2_aac.model_io.load import load_model
+from espnet2_aac.pretrained.weights import state_from_bytes
+from test.pretrained.test_hub import hub, models  # noqa: F401
 from test.support import tiny
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
+from espnet2_aac.data.datadir import read_mapping
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.datadir import read_mapping
-from espnet2_aac.train.summary import read_summary
+from espnet2_aac.train.folder import read_summary
 from test.support import toy
 from test.support.tiny import write_noise
 from test.support.work import Work
@@ -104,13 +104,13 @@ def test_experiments_with_other_mixups_keep_each_others_dumps(work):
 def test_a_metric_that_failed_is_tried_again(work, monkeypatch):
     monkeypatch.setenv("AAC_JAVA", "no-java")
     assert (work.run(metrics=""), work.run(metrics="")) == (["score"], [])
-    scores, fingerprint = (
+    scores, stamp = (
         json.loads((work.decoded / "scores.json").read_text()),
-        work.output("score", metrics="").fingerprint,
+        work.output("score", metrics="").stamp,
     )
     scores["not_computed"]["cider_d"] = "out of memory"
     (work.decoded / "scores.json").write_text(json.dumps(scores))
-    fingerprint.write()
+    stamp.write()
     assert work.run(metrics="") == ["score"]
 
 

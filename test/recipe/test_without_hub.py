@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from espnet2_aac import Captioner
-from espnet2_aac.embedders.hashed import HashedWords
+from espnet2_aac.text_models.embedders import HashedWords
 from test.support import tiny
 
 WITHOUT_HUB = {"tokenizer": "from_captions", "embedder": "hashed_words"}

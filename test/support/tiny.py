@@ -31,8 +31,8 @@ def write_noise(path, seconds=1.0, rate=16000, seed=0):
 
 def caption_model(seed=0, vocab_size=12, sharpness=8.0, embedding_size=6):
     """Random weights, scaled up so that its captions depend on the audio and end at different lengths."""
+    from espnet2_aac.config.model import Architecture, ModelConf
     from espnet2_aac.model.caption_model import CaptionModel
-    from espnet2_aac.settings.model import Architecture, ModelConf
 
     torch.manual_seed(seed)
     architecture = Architecture(

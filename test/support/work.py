@@ -4,10 +4,10 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from espnet2_aac.cache.results import bring_up_to_date
 from espnet2_aac.corpora.synth import prepare_synth
-from espnet2_aac.fileio.output import bring_up_to_date
 from espnet2_aac.recipe.configure import configure
-from espnet2_aac.recipe.step_table import STEPS
+from espnet2_aac.recipe.steps import STEPS
 from test.support import tiny
 
 ORDER = [name for name, step in STEPS.items() if step.stage]

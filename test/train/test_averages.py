@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.store.load import load_model
+from espnet2_aac.model_io.load import load_model
 from espnet2_aac.tasks.aac import AACTask
 from test.train.test_training import arguments, equal, weights
 

@@ -5,12 +5,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from transformers import get_linear_schedule_with_warmup
 
+from espnet2_aac.config.training import SpecAugConf, TrainConfig
 from espnet2_aac.errors import AacError
-from espnet2_aac.settings.training import SpecAugConf, TrainConfig
-from espnet2_aac.train.augment import build_augmenter
+from espnet2_aac.train.augment import SpecAugment, build_augmenter
 from espnet2_aac.train.batches import EpochPlan, validation_batches
 from espnet2_aac.train.optimizer import WarmupLinearDecay, parameter_groups
-from espnet2_aac.train.specaug import SpecAugment
 from test.support import tiny
 
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from espnet2_aac.train.preprocess import collate
+from espnet2_aac.train.loader import collate
 
 
 def items(*steps):

@@ -5,7 +5,7 @@ import pytest
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.tasks.aac import AACTask
-from espnet2_aac.train.mixture import Mixture
+from espnet2_aac.train.batches import Mixture
 from test.train.test_training import ONE_DEVICE, arguments
 
 

@@ -4,8 +4,8 @@ import sys
 
 from espnet2_aac.bin import step
 from espnet2_aac.train import progress
+from espnet2_aac.train.folder import read_summary
 from espnet2_aac.train.progress import Display, Tracker
-from espnet2_aac.train.summary import read_summary
 
 
 class Terminal(io.StringIO):

@@ -6,15 +6,14 @@ import torch
 
 from espnet2_aac.decode.hypothesis import TokenSequence
 from espnet2_aac.errors import AacError
+from espnet2_aac.metrics.cider import CiderD
 from espnet2_aac.model.losses import Forward
-from espnet2_aac.scoring.cider import CiderD
-from espnet2_aac.scoring.compare.table import compare
-from espnet2_aac.store.load import load_model
+from espnet2_aac.model_io.load import load_model
+from espnet2_aac.reports.compare import compare
 from espnet2_aac.train import trainer
-from espnet2_aac.train.corpus import Corpus
-from espnet2_aac.train.objective import Objective
+from espnet2_aac.train.folder import read_summary
+from espnet2_aac.train.objective import Corpus, Objective
 from espnet2_aac.train.reward import Judge, Reward, RewardConf
-from espnet2_aac.train.summary import read_summary
 from test.support import tiny
 from test.support.work import snapshot
 from test.train.test_training import equal, weights

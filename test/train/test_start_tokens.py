@@ -1,13 +1,13 @@
 import pytest
 import torch
 
+from espnet2_aac.config.inference import BeamConf
+from espnet2_aac.data.datadir import read_captions
 from espnet2_aac.decode.beam import beam_search
 from espnet2_aac.encoders.base import pad
 from espnet2_aac.errors import AacError
-from espnet2_aac.fileio.datadir import read_captions
-from espnet2_aac.settings.inference import BeamConf
-from espnet2_aac.store.load import load_model
-from espnet2_aac.train.start_tokens import start_tokens
+from espnet2_aac.model_io.load import load_model
+from espnet2_aac.train.examples import start_tokens
 
 WORDINGS = {"plain": "a siren rises and falls", "other": "then a siren is wailing loudly"}
 

@@ -6,12 +6,12 @@ import torch
 import yaml
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.store.load import load_model
+from espnet2_aac.model_io.load import load_model
 from espnet2_aac.tasks.aac import AACTask, Arguments
-from espnet2_aac.tasks.espnet_model import ESPnetAACModel
 from espnet2_aac.train import trainer
+from espnet2_aac.train.folder import read_summary
+from espnet2_aac.train.objective import ESPnetAACModel
 from espnet2_aac.train.progress import Tracker
-from espnet2_aac.train.summary import read_summary
 from test.support.ranks import TwoCpus
 
 ONE_DEVICE = SimpleNamespace(distributed=False, dist_rank=None)

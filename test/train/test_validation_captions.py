@@ -3,13 +3,13 @@ import torch
 from aac_metrics.functional import cider_d
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from espnet2_aac.config.inference import BeamConf
+from espnet2_aac.data.captions import normalize_caption
 from espnet2_aac.decode.beam import beam_search
 from espnet2_aac.errors import AacError
-from espnet2_aac.settings.inference import BeamConf
-from espnet2_aac.store.load import load_model
-from espnet2_aac.text import normalize_caption
+from espnet2_aac.model_io.load import load_model
+from espnet2_aac.train.folder import read_summary
 from espnet2_aac.train.progress import read_progress
-from espnet2_aac.train.summary import read_summary
 from test.support.ranks import TwoCpus
 from test.train.test_training import equal, weights
 

@@ -36,8 +36,8 @@ def _shorten_surveys(module):
 
 _REDIRECTS = {
     "espnet2_aac.corpora.clotho": _redirect_clotho,
-    "espnet2_aac.corpora.survey": _shorten_surveys,
-    "espnet2_aac.fluency": _redirect_detector,
+    "espnet2_aac.corpora": _shorten_surveys,
+    "espnet2_aac.text_models.fluency": _redirect_detector,
 }
 
 

@@ -1,0 +1,1 @@
+"""Reads audio files, mixes them down, resamples them and cuts them into windows."""

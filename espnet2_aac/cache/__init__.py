@@ -1,0 +1,1 @@
+"""Decides whether a stored result is current, and makes a stale one once."""

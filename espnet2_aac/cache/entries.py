@@ -1,0 +1,63 @@
+"""Caches small results that each fit in one file, such as a window's embedding or a scorer's values.
+
+Such a file holds its own key and checksum, so it needs no stamp and no lock. A damaged one counts as missing.
+"""
+
+import gzip
+import logging
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from espnet2_aac.data import formats
+from espnet2_aac.data.atomic import write_bytes
+from espnet2_aac.data.formats import Record
+
+logger = logging.getLogger(__name__)
+
+
+def user_cache(name: str) -> Path:
+    """Return the folder for cached results that belong to no work folder. It may be deleted at any time."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "espnet2_aac", name)
+
+
+def cached_record(kind: str, path: Path, key: str, compute: Callable[[], Record]) -> Record:
+    """Return the record that `path` holds under `key`, after computing and storing it if necessary."""
+    stored = formats.load_if_whole(kind, path) if os.path.isfile(path) else None
+    if stored is None or stored["key"] != key:
+        stored = {"key": key, **compute()}
+        with _tolerating_read_only(path.parent):
+            formats.save_lines(kind, path, [stored])
+    return stored
+
+
+def read_cached_bytes(folder: Path, key: str, suffix: str) -> bytes:
+    """Return the bytes that `write_cached_bytes` stored under `key`, or none if they are missing or damaged."""
+    try:
+        return gzip.decompress((folder / f"{key}{suffix}.gz").read_bytes())
+    except (OSError, EOFError, zlib.error):
+        return b""
+
+
+def write_cached_bytes(folder: Path, key: str, suffix: str, data: bytes) -> None:
+    """Store `data` under `key`, compressed and with gzip's checksum."""
+    with _tolerating_read_only(folder):
+        write_bytes(folder / f"{key}{suffix}.gz", gzip.compress(data, compresslevel=1))
+
+
+@contextmanager
+def _tolerating_read_only(folder: Path) -> Iterator[None]:
+    """Go on when a result cannot be cached, which costs only the time to compute it again."""
+    try:
+        yield
+    except OSError as error:
+        _warn_once(folder, error.strerror)
+
+
+@cache
+def _warn_once(folder: Path, cause: str) -> None:
+    advice = ". Set XDG_CACHE_HOME to a folder that you can write" if folder.is_relative_to(user_cache("")) else ""
+    logger.warning("%s cannot be written (%s), so the next run computes its results again%s", folder, cause, advice)

@@ -1,0 +1,115 @@
+"""The options of ESPnet's trainer that a training config may set, with our defaults.
+
+The learning rate over a run, as a share of its peak.
+"""
+
+from dataclasses import field, fields
+from importlib.util import find_spec
+from typing import Annotated, Any, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from espnet2_aac.config import Conf
+from espnet2_aac.config.validation import build, require, settings
+
+CIDER_D = "cider_d"
+
+
+@settings
+class ResumableOptions:
+    """Those that may change when a run is resumed."""
+
+    max_epoch: PositiveInt = 10
+    valid_batch_size: PositiveInt | None = None
+    num_workers: NonNegativeInt = 4
+    log_interval: PositiveInt | None = None
+    unused_parameters: bool = False
+    detect_anomaly: bool = False
+    cudnn_benchmark: bool = False
+    cudnn_deterministic: bool = True
+    use_tensorboard: bool = True
+    use_matplotlib: bool = False
+    use_wandb: bool = False
+    wandb_project: str | None = None
+    wandb_entity: str | None = None
+    wandb_name: str | None = None
+
+
+@settings
+class TrainerOptions(ResumableOptions):
+    """Those that decide the trained model."""
+
+    batch_size: Annotated[int, Field(ge=2)] = 32  # BatchNorm and InfoNCE need two clips
+    accum_grad: PositiveInt = 2
+    optim: str = "adamw"
+    optim_conf: dict[str, Any] = field(default_factory=lambda: {"lr": 2e-4, "weight_decay": 1e-3})
+    scheduler: str | None = "warmuplineardecay"
+    scheduler_conf: dict[str, Any] = field(default_factory=lambda: {"warmup_steps": 1000})
+    grad_clip: Annotated[PositiveFloat, Field(allow_inf_nan=True)] = 1.0
+    grad_noise: bool = False
+    freeze_param: list[str] = field(default_factory=list)
+    use_amp: bool = False
+    use_tf32: bool = False
+    seed: Annotated[int, Field(ge=0, lt=2**32 - 10**6)] = 0  # ESPnet adds the epoch, and numpy takes 32 bits
+    best_model_criterion: list[list[str]] = field(default_factory=lambda: [["valid", "acc", "max"]])
+    val_scheduler_criterion: list[str] = field(default_factory=lambda: ["valid", "loss"])
+    early_stopping_criterion: list[str] = field(default_factory=lambda: ["valid", "acc", "max"])
+    patience: int | None = None
+    keep_nbest_models: list[PositiveInt] = field(default_factory=lambda: [1])
+    start_from: str | None = None  # ours: the checkpoint of the phase before, in place of its best epoch
+
+    def __post_init__(self) -> None:
+        require(not (self.use_amp and self.use_tf32), "use_amp and use_tf32 exclude each other")
+        start = self.start_from
+        require(
+            start is None or (start.endswith(".pth") and "/" not in start),
+            "start_from: expected the name of a checkpoint, such as valid.acc.ave.pth",
+        )
+        require(not self.use_wandb or find_spec("wandb"), "use_wandb needs 'pip install wandb'")
+
+    @classmethod
+    def from_conf(cls, conf: Conf, where: str) -> Self:
+        """Takes the forms that ESPnet's command line has: one item for a list, and `valid,acc,max`."""
+        defaults, conf = cls(), dict(conf)
+        for key, value in conf.items():
+            if isinstance(getattr(defaults, key), list):
+                items = value if isinstance(value, list) else [value]
+                conf[key] = [item.split(",") if isinstance(item, str) and "," in item else item for item in items]
+        for kind in "optim", "scheduler":
+            given = conf.get(f"{kind}_conf") or {}
+            same = conf.get(kind, getattr(defaults, kind)) == getattr(defaults, kind) and isinstance(given, dict)
+            conf[f"{kind}_conf"] = getattr(defaults, f"{kind}_conf") | given if same else given
+        if not all(isinstance(criterion, list | tuple) for criterion in conf.get("best_model_criterion", ())):
+            conf["best_model_criterion"] = [conf["best_model_criterion"]]
+        return build(cls, conf, where)
+
+    @property
+    def scores_captions(self) -> bool:
+        """Whether a criterion needs the validation set's CIDEr-D."""
+        criteria = *self.best_model_criterion, self.early_stopping_criterion, self.val_scheduler_criterion
+        return any(criterion[1] == CIDER_D for criterion in criteria)
+
+    def check_criteria(self, names: list[str]) -> None:
+        """ESPnet ignores a criterion that is none of the statistics' `names`."""
+        statistics = [[phase, name] for phase in ("train", "valid") for name in names] + [["valid", CIDER_D]]
+        criteria = [[*statistic, mode] for statistic in statistics for mode in ("min", "max")]
+        expected = f"expected train or valid, then one of {', '.join(names)} (in validation also {CIDER_D})"
+        best = self.best_model_criterion
+        require(best and all(one in criteria for one in best), f"best_model_criterion: {expected}, then min or max")
+        require(self.early_stopping_criterion in criteria, f"early_stopping_criterion: {expected}, then min or max")
+        require(self.val_scheduler_criterion in statistics, f"val_scheduler_criterion: {expected}")
+
+
+TRAINER_KEYS = [option.name for option in fields(TrainerOptions)]
+RESUMABLE_KEYS = [option.name for option in fields(ResumableOptions)]
+
+
+def usable_warmup(warmup: int, total: int) -> int:
+    """A run too short for its warm-up warms up for half its length, and states that as a departure."""
+    return warmup if warmup < total else total // 2
+
+
+def learning_rate_factor(done: int, warmup: int, total: int) -> float:
+    """For the update that follows `done` others. It is 0 once all `total` are done."""
+    warmup = usable_warmup(warmup, total)
+    return done / warmup if done < warmup else max(0, total - done) / (total - warmup)

@@ -1,0 +1,222 @@
+"""A training config: our keys, and those of ESPnet's trainer.
+
+An entry of `init_param`, in ESPnet's form: `MODEL:FROM:TO:EXCLUDED,EXCLUDED`. All but the model may be left out.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from espnet2_aac.config import Conf, merge, read_config
+from espnet2_aac.config.inference import Precision
+from espnet2_aac.config.model import Architecture, BartConf, ModelConf, Stream, full_decoder_conf, streams_of
+from espnet2_aac.config.trainer import TRAINER_KEYS, TrainerOptions
+from espnet2_aac.config.validation import build, require, settings
+from espnet2_aac.errors import AacError, closest
+
+
+@dataclass(frozen=True)
+class InitParam:
+    text: str
+    model: str
+    source: str
+    target: str
+    excluded: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        require(
+            text.count(":") <= 3 and not text.startswith(":"), f"init_param: {text!r} is not MODEL:FROM:TO:EXCLUDED"
+        )
+        model, source, target, excluded = (text + ":::").split(":")[:4]
+        left_out = tuple(_full_name(name) for name in excluded.split(",") if name)
+        return cls(text, model, _full_name(source or "model"), _full_name(target or source or "model"), left_out)
+
+
+def _full_name(name: str) -> str:
+    """`decoder` stands for `model.decoder`."""
+    return name if name.partition(".")[0] in ("model", "encoder") else f"model.{name}"
+
+
+LEARNED_TOKENIZER = "from_captions"
+EXTRACTED = "extracted"  # a feats_type, and the encoder that stands for it
+
+
+@settings
+class TokenizerConf:
+    vocab_size: Annotated[int, Field(ge=260)] = 4000  # at most; every byte has a token
+
+
+@settings
+class LossConf:
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    infonce_weight: float = 1.0
+    infonce_temperature: PositiveFloat = 0.5
+
+    def __post_init__(self) -> None:
+        require(self.infonce_weight > 0, "infonce_weight must be above 0; 'embedder: none' drops that loss")
+
+
+@settings
+class SpecAugConf:
+    time_warp_window: NonNegativeInt = 5  # frames; a token grid is not warped
+    freq_masks: NonNegativeInt = 2
+    freq_mask_ratio: Annotated[float, Field(ge=0, le=1)] = 0.5  # of the bins or bands
+    time_masks: NonNegativeInt = 5
+    time_mask_ratio: Annotated[float, Field(ge=0, le=1)] = 0.12  # of the clip
+
+
+@settings
+class LossTerm:
+    name: str
+    weight: float
+    conf: dict[str, Any]
+
+    @property
+    def statistic(self) -> str:
+        """Its name in logs and criteria, such as `loss_ce`, or `loss_my_term` for `module:MyTerm`."""
+        own = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", self.name.rpartition(":")[2]).lower()
+        return "loss_" + {"cross_entropy": "ce", "info_nce": "infonce"}.get(self.name, own)
+
+
+@settings
+class TrainConfig:
+    """A training YAML file. `trainer` holds the keys that are ESPnet's."""
+
+    encoder: str = "beats"
+    encoder_conf: dict[str, Any] = field(default_factory=dict)
+    freeze_encoder: bool = True
+    feats_type: Literal["dumped", "raw", "extracted"] = "dumped"
+    feats_bits: Literal[8, 16, 32] = 16  # of the dumped training features
+    feats_precision: Precision = "fp32"  # in which features and caption embeddings are computed for dumps
+    fusion: str | None = None  # of several encoders or layers, in place of the downsampler
+    fusion_conf: dict[str, Any] = field(default_factory=dict)
+    postencoder: str = "conformer"
+    postencoder_conf: dict[str, Any] = field(default_factory=dict)
+    model_conf: ModelConf = field(default_factory=ModelConf)
+    decoder: str = "bart"
+    decoder_conf: dict[str, Any] = field(default_factory=lambda: asdict(BartConf()))
+    tokenizer: str = "facebook/bart-base"
+    tokenizer_conf: dict[str, Any] = field(default_factory=dict)
+    embedder: str | None = "instructor"
+    embedder_conf: dict[str, Any] = field(default_factory=dict)
+    loss_conf: LossConf = LossConf()
+    losses: dict[str, NonNegativeFloat] = field(default_factory=dict)  # weights by name, laid over the paper's two
+    losses_conf: dict[str, dict[str, Any]] = field(default_factory=dict)
+    specaug: bool = True
+    specaug_conf: SpecAugConf = SpecAugConf()
+    augmentations: list[str] = field(default_factory=list)  # after SpecAugment
+    augmentations_conf: dict[str, dict[str, Any]] = field(default_factory=dict)
+    init_param: list[str] = field(default_factory=list)  # as ESPnet's: MODEL:FROM:TO:EXCLUDED
+    epoch_clips: PositiveInt | None = None  # None: an epoch visits each clip once
+    set_weights: dict[str, PositiveFloat] = field(default_factory=dict)  # each set's share of an epoch
+    own_start_token: list[str] = field(default_factory=list)  # sets whose wording decoding is not to take on
+    trainer: TrainerOptions = field(default_factory=TrainerOptions)
+
+    def __post_init__(self) -> None:
+        require(self.freeze_encoder or self.feats_type == "raw", "freeze_encoder: false needs --feats_type raw")
+        require(self.extracted or self.encoder.lower() != EXTRACTED, "encoder: extracted needs feats_type: extracted")
+        require(self.fusion or not self.fusion_conf, "fusion_conf needs a fusion")
+        _ = self.init_params, self.streams  # for their checks
+        if self.decoder.lower() in ("bart", "language_model") and (source := self.decoder_conf.get("pretrained")):
+            require(self.tokenizer == source, f"a pretrained decoder needs its own tokenizer: set tokenizer: {source}")
+        require(self.losses.get("info_nce", 1) > 0, "losses: info_nce must be above 0; 'embedder: none' drops it")
+        require(self.embedder or "info_nce" not in self.losses, "losses: info_nce needs an embedder")
+        for name in self.losses_conf:
+            require(name in self.losses, f"losses_conf: {name!r} is not one of the losses{closest(name, self.losses)}")
+        for name in self.augmentations_conf if self.augmentations else ():
+            require(name in self.augmentations, f"augmentations_conf: {name!r} is not one of the augmentations")
+        statistics = [term.statistic for term in self.loss_terms]
+        require(0 < len(statistics) == len(set(statistics)), "losses: there must be a term, and no two of one name")
+        self.trainer.check_criteria(["acc", "loss", *statistics])
+
+    @property
+    def extracted(self) -> bool:
+        """Whether the features are those of the data directories' `feats.scp`."""
+        return self.feats_type == EXTRACTED
+
+    @property
+    def streams(self) -> tuple[Stream, ...]:
+        return streams_of(self.encoder, self.encoder_conf)
+
+    @property
+    def init_params(self) -> list[InitParam]:
+        return list(map(InitParam.parse, self.init_param))
+
+    @property
+    def loss_terms(self) -> list[LossTerm]:
+        """A weight of 0 drops a term."""
+        paper = self.loss_conf
+        weights = {"cross_entropy": 1.0} | ({"info_nce": paper.infonce_weight} if self.embedder else {}) | self.losses
+        confs: dict[str, Conf] = {
+            "cross_entropy": {"label_smoothing": paper.label_smoothing},
+            "info_nce": {"temperature": paper.infonce_temperature},
+        }
+        confs = merge(confs, self.losses_conf)
+        return [LossTerm(name, weight, confs.get(name, {})) for name, weight in weights.items() if weight]
+
+    @property
+    def augmentation_confs(self) -> dict[str, Conf]:
+        """By name, in the order in which they act."""
+        paper = {"specaug": asdict(self.specaug_conf)} if self.specaug else {}
+        return merge(paper, {name: self.augmentations_conf.get(name, {}) for name in self.augmentations})
+
+    @property
+    def component_names(self) -> list[str]:
+        encoders = (stream.encoder for stream in self.streams)
+        return [name for name in (*encoders, self.fusion, self.postencoder, self.decoder, self.embedder) if name]
+
+    @property
+    def max_caption_tokens(self) -> float:
+        return self.decoder_conf.get("max_tokens") or math.inf
+
+    @classmethod
+    def own_keys(cls) -> list[str]:
+        return [f.name for f in fields(cls) if f.name != "trainer"]
+
+    @classmethod
+    def from_conf(cls, conf: Conf, where: str) -> Self:
+        known = [*cls.own_keys(), *TRAINER_KEYS]
+        for key in conf:
+            if key not in known:
+                raise AacError(f"{where}: unknown key {key!r}{closest(str(key), known)}")
+        trainer = TrainerOptions.from_conf({key: conf[key] for key in TRAINER_KEYS if key in conf}, where)
+        own = {key: conf[key] for key in cls.own_keys() if key in conf}
+        # One name stands for a list, and a list for weights of 1.
+        for key in own.keys() & {"augmentations", "init_param", "losses", "own_start_token"}:
+            names = own[key] if isinstance(own[key], dict | list) else [own[key]] * (str(own[key]).lower() != "none")
+            own[key] = dict.fromkeys(map(str, names), 1) if key == "losses" and isinstance(names, list) else names
+        if own.get("feats_type") == EXTRACTED != own.get("encoder"):  # the features take that encoder's place
+            own |= {"encoder": EXTRACTED, "encoder_conf": {}}
+        config = build(cls, {"decoder_conf": {}} | own | {"trainer": trainer}, where)
+        if config.tokenizer == LEARNED_TOKENIZER:
+            learned = build(TokenizerConf, config.tokenizer_conf, f"{where}: tokenizer_conf")
+            config = replace(config, tokenizer_conf=asdict(learned))
+        elif config.tokenizer_conf:
+            raise AacError(f"{where}: tokenizer_conf is for 'tokenizer: {LEARNED_TOKENIZER}'")
+        return replace(config, decoder_conf=full_decoder_conf(config.decoder, config.decoder_conf, where))
+
+    def architecture(self, streams: Sequence[int] = (Architecture.feature_size,), **sizes: int | None) -> Architecture:
+        """`sizes` are those that the pretrained parts decide, and `streams` those of a token's parts."""
+        fusion = {"name": self.fusion, "conf": self.fusion_conf, "sizes": streams} if self.fusion else None
+        given = {"feature_size": sum(streams), "fusion": fusion, **sizes}
+        names = ("model_conf", "postencoder", "postencoder_conf", "decoder", "decoder_conf")
+        return build(Architecture, {name: getattr(self, name) for name in names} | given, "model_conf and decoder_conf")
+
+    def to_conf(self) -> Conf:
+        conf = asdict(self)
+        trainer = conf.pop("trainer")
+        return conf | trainer
+
+
+def read_train_conf(path: Path, former: bool = False) -> Conf:
+    """With the default components named, so that choosing another one drops their `_conf`."""
+    names = {
+        kind: getattr(TrainConfig, kind) for kind in ("encoder", "postencoder", "decoder", "tokenizer", "embedder")
+    }
+    return read_config(path, names | {kind: getattr(TrainerOptions, kind) for kind in ("optim", "scheduler")}, former)

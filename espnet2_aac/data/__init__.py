@@ -1,0 +1,1 @@
+"""Reads and writes tables, Kaldi data directories, arks and our versioned JSON files."""

@@ -1,0 +1,141 @@
+"""Finding the file that a table's row means.
+
+The audio files under a folder.
+"""
+
+import logging
+import os
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+logger = logging.getLogger(__name__)
+
+# FFmpeg's demuxers, with their files' usual suffixes. None of these opens another file, as a playlist's would.
+FORMATS = {
+    "wav": "wav wave bwf rf64",
+    "w64": "w64",
+    "flac": "flac",
+    "mp3": "mp3 mp2",
+    "ogg": "ogg oga opus",
+    "aiff": "aiff aif aifc",
+    "au": "au",
+    "caf": "caf",
+    "nistsphere": "sph",
+    "aac": "aac",
+    "mov": "m4a m4b mp4 m4v mov 3gp",
+    "matroska": "webm weba mka mkv",
+}
+
+
+SUFFIXES = tuple(f".{suffix}" for suffixes in FORMATS.values() for suffix in suffixes.split())
+
+
+FORMAT_NAMES = "WAV, FLAC, MP3, Ogg, Opus, AIFF, AAC, MP4 or WebM"
+
+
+def search_folder(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The files with a suffix of audio, and the others. Both are in a fixed order, and lack macOS's `._*` files."""
+    audio, others = list[Path](), list[Path]()
+    for path in _files(folder):
+        (audio if path.name.lower().endswith(SUFFIXES) else others).append(path)
+    return audio, others
+
+
+def audio_files(folder: Path) -> list[Path]:
+    return search_folder(folder)[0]
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=_mention, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        folders[:] = sorted(name for name in folders if os.path.realpath(Path(parent, name)) not in visited)
+        base = Path(parent)
+        yield from (base / name for name in sorted(names) if not name.startswith("._"))
+
+
+def _mention(error: OSError) -> None:
+    logger.warning("%s: passed over, since it cannot be listed (%s)", error.filename, error.strerror)
+
+
+# Where a clip is there in two formats, as beside the video that it came from, these are meant.
+_PREFERRED = (".wav", ".flac", ".ogg", ".mp3")
+_TIME = re.compile(r"[0-9]+(?:\.[0-9]+)?")
+_TIMED_NAMES = [re.compile(f"(.+)_({_TIME.pattern}){end}") for end in ("", f"_{_TIME.pattern}")]
+
+
+class NameIndex:
+    """Finds a name as written or else, if only one fits, despite what spreadsheets and file systems do to names:
+    trimmed spaces, another letter case or Unicode form, a leading `./`, backslashes, a dropped audio suffix."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = set(names)
+
+    def find(self, name: str) -> str | None:
+        if name in self.names:
+            return name
+        matches = self._by_stem.get(_stem(_loose(name)), [])
+        same_suffix = [match for match in matches if _loose(match) == _loose(name)]
+        matches = same_suffix or [match for match in matches if match.lower().endswith(_PREFERRED)] or matches
+        return matches[0] if len(matches) == 1 else None
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for name in self.names:
+            index[_stem(_loose(name))].append(name)
+        return index
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """A clip as AudioCaps' tables give it."""
+
+    video: str  # YouTube's id
+    start: str  # seconds, as written
+    caption_ids: tuple[str, ...] = ()
+
+    @property
+    def start_seconds(self) -> float | None:
+        return float(self.start) if re.fullmatch(rf"{_TIME.pattern}(?:[eE][+-]?0?[0-9])?", self.start) else None
+
+
+class ExcerptIndex:
+    """Finds an excerpt among paths, in any folder, under the names that copies of AudioCaps use.
+
+    Those are `<id>` or `Y<id>`, perhaps with `_<start>` or `_<start>_<end>` in seconds or milliseconds,
+    and ESPnet's `<audiocap_id>/audio`.
+    """
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._by_video: dict[tuple[str, float | None], str] = {}
+        self._by_caption: dict[str, str] = {}
+        for path in sorted(paths, key=lambda path: path.lower().endswith(_PREFERRED)):  # the last one stays
+            folder, name = posixpath.split(path)
+            if (stem := _stem(name)) == "audio":
+                self._by_caption[posixpath.basename(folder)] = path
+            self._by_video[stem, None] = path
+            for pattern in _TIMED_NAMES:  # an id too may end in `_<digits>`, so every reading is kept
+                if timed := pattern.fullmatch(stem):
+                    self._by_video[timed[1], float(timed[2])] = path
+
+    def find(self, excerpt: Excerpt) -> str | None:
+        start = excerpt.start_seconds
+        times = (None,) if start is None else (start, 1000 * start, None)
+        found = [self._by_video.get((prefix + excerpt.video, time)) for time in times for prefix in ("", "Y")]
+        return next(filter(None, [*found, *map(self._by_caption.get, excerpt.caption_ids)]), None)
+
+
+def _loose(name: str) -> str:
+    name = unicodedata.normalize("NFKC", name).strip().casefold().replace("\\", "/")
+    return posixpath.normpath(name)
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name

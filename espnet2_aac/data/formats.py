@@ -1,0 +1,107 @@
+"""The version of everything that we store, and JSON files that carry one. See `docs/formats.md`."""
+
+import json
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from espnet2_aac.data.atomic import write_json, write_text
+from espnet2_aac.errors import AacError
+
+type Record = dict[str, Any]
+
+VERSIONS = {
+    "model": 2,
+    "ensemble": 1,
+    "checkpoint": 1,
+    "training": 2,
+    "fingerprint": 2,
+    "shard": 2,  # of an audio dump, a feature dump or a decoding
+    "component": 2,
+    "embeddings": 2,
+    "mixups": 1,
+    "nbest": 1,
+    "ranked": 2,
+    "candidate_scores": 1,
+    "scores": 1,
+    "retrieval": 1,
+    "search_cache": 1,
+    "experiment": 2,
+    "work": 1,
+}
+# From this version on, a record ends in its own checksum. The other kinds are covered by a stamp or a zip.
+_SEALED_SINCE = {"candidate_scores": 1, "search_cache": 1} | dict.fromkeys(
+    ("training", "fingerprint", "shard", "component", "embeddings", "experiment"), 2
+)
+
+
+class Damaged(AacError):
+    """A stored file is not as it was written."""
+
+
+def versioned(kind: str, record: Record) -> Record:
+    record = {"version": VERSIONS[kind], **record}
+    return record | {"crc32": _checksum(record)} if kind in _SEALED_SINCE else record
+
+
+def _checksum(record: Record) -> int:
+    return zlib.crc32(json.dumps(record).encode())
+
+
+def check_version(kind: str, record: object, where: object) -> Record:
+    """`record` without its version, if this release can read it."""
+    if not isinstance(record, dict) or not isinstance(record.get("version"), int):
+        raise Damaged(f"{where}: not one of our {kind} files: it has no format version")
+    record = dict(record)
+    if ("crc32" in record or _SEALED_SINCE.get(kind, math.inf) <= record["version"] <= VERSIONS[kind]) and (
+        record.pop("crc32", None) != _checksum(record)
+    ):
+        raise Damaged(f"{where}: damaged: it has changed since it was written")
+    if record["version"] > VERSIONS[kind]:
+        raise AacError(
+            f"{where}: {kind} format {record['version']} is newer than this release reads "
+            f"({VERSIONS[kind]}); upgrade espnet2_aac"
+        )
+    del record["version"]
+    return record
+
+
+def parse_json(data: bytes | str, where: object) -> Any:
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"{where}: damaged, not valid JSON ({error})") from error
+
+
+def load(kind: str, path: Path) -> Record:
+    return check_version(kind, parse_json(path.read_bytes(), path), path)
+
+
+def load_if_whole(kind: str, path: Path) -> Record | None:
+    """None for a file that is missing or damaged, and so is to be made again."""
+    try:
+        return load(kind, path)
+    except (FileNotFoundError, Damaged):
+        return None
+
+
+def save(kind: str, path: Path, record: Record) -> None:
+    write_json(path, versioned(kind, record))
+
+
+def to_line(kind: str, record: Record) -> str:
+    return json.dumps(versioned(kind, record)) + "\n"
+
+
+def load_lines(kind: str, path: Path) -> Iterator[Record]:
+    with path.open("rb") as stream:
+        for number, line in enumerate(stream, 1):
+            if line.strip():
+                where = f"{path}, line {number}"
+                yield check_version(kind, parse_json(line, where), where)
+
+
+def save_lines(kind: str, path: Path, records: Iterable[Record]) -> None:
+    write_text(path, "".join(to_line(kind, record) for record in records))

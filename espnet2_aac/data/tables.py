@@ -1,0 +1,126 @@
+"""Delimited tables as people and spreadsheets save them."""
+
+import csv
+import io
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from espnet2_aac.data.audio_files import SUFFIXES
+from espnet2_aac.errors import AacError, listing
+
+logger = logging.getLogger(__name__)
+
+MAX_TABLE_BYTES = 200_000_000  # AudioCaps' has 4 MB
+ENCODING_ADVICE = ", or tell `score` or `prepare` what it is, as with --encoding cp1252 or --encoding utf-16"
+
+_SEPARATORS = ",;\t|"
+_MAX_TITLE_LINES = 50
+_WORD = re.compile(r"[^\W_]")
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str  # "captions.csv, line 12"
+    cells: dict[str, str]  # by column name, lower-cased and with underscores
+
+
+class NoHeader(AacError):
+    pass
+
+
+def read_text(path: Path, encoding: str | None = None, advice: str = "") -> str:
+    """`encoding` is that of a file that is not UTF-8; one command may be given both kinds. Line ends become `\\n`."""
+    if not path.is_file():
+        raise AacError(f"{path}: no such file")
+    if path.stat().st_size > MAX_TABLE_BYTES:
+        raise AacError(f"{path}: over the limit of {MAX_TABLE_BYTES // 10**6} MB for a table")
+    problem = ""
+    for name in filter(None, ("UTF-8", encoding)):
+        try:
+            text = path.read_text(name)
+            if "\0" not in text:  # as UTF-16 has
+                return text.removeprefix("\ufeff")
+            line, cause = text.count("\n", 0, text.index("\0")) + 1, " (it holds a NUL character)"
+        except UnicodeError as error:
+            line = getattr(error, "object", b"").count(b"\n", 0, getattr(error, "start", 0)) + 1
+            cause = ""
+        except LookupError as error:
+            raise AacError(f"{path}: {name!r} is no known encoding; examples are cp1252 and utf-16") from error
+        problem = f"{path}, line {line}: not {name} text{cause}"
+    raise AacError(f"{problem}; save it as UTF-8 ('CSV UTF-8'){advice}")
+
+
+def read_table(
+    path: Path, is_header: Callable[[list[str]], bool], expected: str, encoding: str | None = None
+) -> Iterator[Row]:
+    """The rows under the first line that `is_header` accepts. `expected` describes that line."""
+    lines = read_text(path, encoding, ENCODING_ADVICE).split("\n")
+    start, separator, header = _find_header(lines, is_header, f"{path}: no header line with {expected}")
+    columns = [_column_name(cell) for cell in header]
+    if repeated := [name for name, count in Counter(columns).items() if name and count > 1]:
+        raise AacError(f"{path}, line {start + 1}: the column {min(repeated)!r} is there twice")
+    if titles := [line for line in lines[:start] if _WORD.search(line) and not line.startswith("sep=")]:
+        logger.warning("%s, line %d: this is the header, so %s above it is not read", path, start + 1, _quote(titles))
+    named = [place for place, cell in enumerate(header) if cell.strip()]
+    unnamed = [place for place, cell in enumerate(header) if not cell.strip()]
+
+    # A cell keeps its spaces, since file names begin with them, unless the header too is typed "a, b".
+    spaced = all(cell.startswith(" ") for cell in header[1:] or ["one column"])
+    body = io.StringIO("\n".join(lines[start + 1 :]))
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=spaced, strict=True)
+    where, quote_it = f"{path}, line {start + 2}", f"quote any cell that holds {separator!r}"
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(columns) :]):
+                raise AacError(f"{where}: more cells than columns; {quote_it}")
+            for place in unnamed:
+                cell = cells[place] if place < len(cells) else ""
+                if _WORD.search(cell) and not (place < named[0] and cell.strip().isdecimal()):  # pandas numbers rows
+                    raise AacError(f"{where}: {_quote([cell])} is in a column without a name; name it, or {quote_it}")
+            if any("\n" in cell and _holds_rows(cell, separator, len(named)) for cell in cells):
+                last = start + 1 + reader.line_num
+                raise AacError(
+                    f"{where}: a quotation mark makes one cell of the rows up to line {last}. Delete it; "
+                    "or, if they are one cell, delete its line breaks"
+                )
+            if any(cell.strip() for cell in cells) and cells != header:
+                yield Row(where, dict(zip(columns, cells + [""] * len(columns), strict=False)))
+            where = f"{path}, line {start + 2 + reader.line_num}"
+    except csv.Error as error:
+        raise AacError(f"{where}: a quotation mark is unpaired, or a cell is too long ({error})") from error
+
+
+def format_csv(rows: Iterable[Iterable[object]]) -> str:
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n").writerows(rows)
+    return buffer.getvalue()
+
+
+def _holds_rows(cell: str, separator: str, columns: int) -> bool:
+    """Unlike a wrapped caption, rows have file names, and separators that no space follows."""
+    mark = re.escape(separator)
+    file_name = rf"(?:{'|'.join(map(re.escape, SUFFIXES))})(?: *{mark}|$)"
+    tight = re.findall(rf"{mark}(?![ \n]|(?<=\d,)\d{{3}} )", cell)  # nor is the comma of "1,000 bees" one
+    return len(tight) >= max(1, columns - 1) or bool(re.search(file_name, cell, re.IGNORECASE | re.MULTILINE))
+
+
+def _quote(lines: list[str]) -> str:
+    return listing((line[:60] for line in lines), 2)
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
+
+
+def _find_header(lines: list[str], is_header: Callable[[list[str]], bool], problem: str) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(lines[:_MAX_TITLE_LINES]):
+        splits = {separator: next(csv.reader([line[:20_000]], delimiter=separator)) for separator in _SEPARATORS}
+        for separator, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
+            if is_header([_column_name(cell) for cell in cells]):
+                return number, separator, cells
+    first = next((line for line in lines if line.strip()), None)
+    raise NoHeader(f"{problem}; " + (f"it begins with {first[:100]!r}" if first else "it is empty"))

@@ -1,1 +1,0 @@
-"""Files: data directories, audio, caption tables, ark files, weights, downloads, atomic writes."""

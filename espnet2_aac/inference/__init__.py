@@ -1,0 +1,1 @@
+"""Captions audio with a trained model."""

@@ -1,0 +1,94 @@
+"""The models that reranking calls, as a stored model and the decoding settings name them."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+from espnet2_aac.cache.keys import digest, signature
+from espnet2_aac.config import Conf
+from espnet2_aac.config.inference import InferenceConfig
+from espnet2_aac.decode import SCORERS
+from espnet2_aac.decode.rerank import NO_EMBEDDING_HEAD
+from espnet2_aac.errors import AacError
+from espnet2_aac.model_io.card import EmbedderCard
+from espnet2_aac.model_io.trained import Member
+from espnet2_aac.text_models import EMBEDDERS, Embedder, choose_embedder
+from espnet2_aac.text_models.fluency import FluencyDetector, detector_path
+
+logger = logging.getLogger(__name__)
+
+
+def reranking_embedder(card: EmbedderCard | None, override: str | None) -> EmbedderCard:
+    """`card` is the embedder that the model was trained with. Another copy of it keeps its other settings."""
+    if card is None:
+        raise AacError(NO_EMBEDDING_HEAD)
+    if override is None:
+        return card
+    name, conf = choose_embedder(override)
+    if card.name == "instructor" != name:
+        logger.info("Reranking with no instruction. For a copy of INSTRUCTOR, give --embedder instructor=FOLDER")
+    return EmbedderCard(name, card.conf | conf if name == card.name else conf, card.size)
+
+
+def reranking_embedders(members: Sequence[Member], override: str | None) -> list[EmbedderCard]:
+    if len(members) > 1:
+        if lacking := [member.name for member in members if member.card.embedder is None]:
+            raise AacError(f"{lacking[0]}: {NO_EMBEDDING_HEAD}")
+        if override and (others := [m.name for m in members if m.card.embedder != members[0].card.embedder]):
+            raise AacError(
+                f"{members[0].name} and {others[0]} were trained with different embedders, "
+                f"so {override!r} cannot stand in for both"
+            )
+    return [reranking_embedder(member.card.embedder, override) for member in members]
+
+
+def load_embedder(card: EmbedderCard, device: str, precision: str) -> Embedder:
+    if card.local_files:
+        raise AacError(f"the model's embedder was a local folder ({card.conf}); give --embedder {card.name}=FOLDER")
+    return _shared(
+        lambda: EMBEDDERS.build(card.name, card.conf, device), device, precision, card.name, signature(card.conf)
+    )
+
+
+def load_scorer(name: str, conf: Conf, device: str) -> Any:
+    return _OneAtATime(SCORERS.build(name, conf, device))
+
+
+def load_detector(config: InferenceConfig, device: str) -> FluencyDetector | None:
+    if not config.uses_detector:
+        return None
+    try:
+        name = config.fluency_detector
+        return _shared(lambda: FluencyDetector(name, device), device, config.precision, detector_path(name))
+    except AacError as error:
+        raise AacError(f"{error}; or do without: --no-fluency, or 'fluency: false' in a decoding config") from error
+
+
+class _OneAtATime:
+    """Threads take turns: a plug-in need not be safe for them, and transformers' tokenizers are not."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._lock = model, threading.Lock()
+        if hasattr(model, "batch"):
+            self.batch = lambda clips: self._call(model.batch, clips)
+
+    def __call__(self, argument: Any) -> Any:
+        return self._call(self._model, argument)
+
+    def _call(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        with self._lock:
+            return function(argument)
+
+
+_IN_USE: WeakValueDictionary[str, _OneAtATime] = WeakValueDictionary()
+
+
+def _shared(load: Callable[[], Any], device: str, precision: str, *identity: object) -> Any:
+    """Ensembles and the ablation rerank for several models at once, and one copy of INSTRUCTOR-XL takes 5 GB."""
+    from espnet2_aac.model.precision import Arithmetic
+
+    if (loaded := _IN_USE.get(key := digest(device, precision, *identity))) is None:
+        _IN_USE[key] = loaded = _OneAtATime(Arithmetic(precision, device, packs=False).wrap(load()))
+    return loaded

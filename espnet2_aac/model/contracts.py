@@ -1,0 +1,104 @@
+"""The test that every decoder must pass. Users can run it on theirs.
+
+The test that every audio encoder must pass. Users can run it on theirs.
+"""
+
+import torch
+from torch import Tensor
+
+from espnet2_aac.config import Conf
+from espnet2_aac.config.model import Vocabulary
+from espnet2_aac.encoders.base import build_encoder, extract_features, pad, portable_conf
+from espnet2_aac.errors import AacError
+from espnet2_aac.model.caption_model import build_decoder
+from espnet2_aac.model.decoder import Decoder, Encoded
+
+_SECONDS = (3.0, 1.3, 2.1)
+
+
+@torch.no_grad()
+def check_encoder(name: str, conf: Conf | None = None) -> None:
+    """Raise `AacError` unless the encoder's shapes and lengths are right, padding leaves a clip's features
+    alone, and running it while frozen changes nothing."""
+
+    def expect(condition: object, broken: str) -> None:
+        if not condition:
+            raise AacError(f"the encoder {name!r} breaks the contract: {broken}")
+
+    encoder = build_encoder(name, conf or {})
+    before = {key: value.clone() for key, value in encoder.state_dict().items()}
+    generator = torch.Generator().manual_seed(0)
+    waves = [0.1 * torch.randn(int(seconds * encoder.sample_rate), generator=generator) for seconds in _SECONDS]
+
+    features, lengths, *_ = encoder(*pad(waves))
+    expected = (len(waves), int(lengths.max()), encoder.output_size())
+    expect(features.shape == expected, f"its output is {tuple(features.shape)}; lengths and size say {expected}")
+    expect(not lengths.is_floating_point(), "its lengths are not integers")
+    expect(lengths[0] > lengths[2] > lengths[1] > 0, "longer audio does not give more tokens")
+    expect(not (lengths % getattr(encoder, "bands", 1)).any(), "its lengths are no multiples of its bands")
+
+    alone = [extract_features(encoder, [wave])[0] for wave in waves]
+    expect(all(clip.isfinite().all() for clip in alone), "its output is not finite")
+    expect(extract_features(encoder, [torch.zeros_like(waves[0])])[0].isfinite().all(), "silence gives NaN")
+    unchanged = all(torch.equal(value, before[key]) for key, value in encoder.state_dict().items())
+    expect(unchanged, "its weights or buffers change in evaluation mode")
+    expect(_close(extract_features(encoder, waves[:1])[0], alone[0]), "it is random in evaluation mode")
+    for padded, length, clip in zip(features, lengths, alone, strict=True):
+        expect(_close(padded[:length], clip), "a clip's features depend on its padding")
+
+    rebuilt = build_encoder(name, portable_conf(encoder, conf or {}))
+    rebuilt.load_state_dict(before)
+    same = _close(extract_features(rebuilt, waves[:1])[0], alone[0])
+    expect(same, "built again and given its state_dict, it computes other features")
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool((a - b).abs().max() <= 1e-4 * b.abs().max().clamp(min=1))
+
+
+_VOCABULARY = Vocabulary(size=40, eos_id=2, pad_id=1)
+_STEPS = 8
+_TOLERANCE = 1e-4
+
+
+@torch.no_grad()
+def check_decoder(name: str, conf: Conf | None = None, width: int = 192) -> None:
+    """Raise `AacError` unless the decoder ignores padding and later tokens, and its stepper equals its `forward`."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        decoder = build_decoder(name, conf or {}, width, _VOCABULARY).eval()
+        for parameter in decoder.parameters():  # so that a part which starts at zero, as adapters do, has an effect
+            parameter.add_(torch.randn_like(parameter), alpha=0.02)
+        if broken := first_flaw(decoder, Encoded(torch.randn(3, 9, width), torch.tensor([9, 4, 6]), None)):
+            raise AacError(f"the decoder {name!r} breaks the contract: {broken}")
+
+
+def first_flaw(decoder: Decoder, encoded: Encoded) -> str | None:
+    """`encoded` holds several clips, of which the second is padded."""
+
+    def log_probs(clips: Tensor, tokens: Tensor) -> Tensor:
+        return decoder(encoded.memory[clips], encoded.lengths[clips], tokens).log_softmax(dim=-1)
+
+    clips, size = torch.arange(len(encoded.memory)), decoder.vocabulary.size
+    tokens = torch.randint(size, (len(clips), _STEPS)).to(encoded.memory.device)
+    whole, expected = log_probs(clips, tokens), (*tokens.shape, size)
+    if whole.shape != expected:
+        return f"its logits are {tuple(whole.shape)}, not {expected}"
+    alone = decoder(encoded.memory[1:2, : encoded.lengths[1]], encoded.lengths[1:2], tokens[1:2])
+    for broken, ours, theirs in (
+        ("it is random in evaluation mode, or not finite", whole, log_probs(clips, tokens)),
+        ("a token's logits depend on later tokens", whole[:, :3], log_probs(clips, tokens[:, :3])),
+        ("a clip's logits depend on its padding", whole[1:2], alone.log_softmax(dim=-1)),
+    ):
+        if not torch.allclose(ours, theirs, atol=_TOLERANCE, rtol=0):
+            return broken
+
+    stepper = decoder.start(encoded)
+    for step in range(_STEPS):
+        ours, theirs = stepper.log_probs(), log_probs(stepper.clips, stepper.tokens)[:, -1]
+        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, atol=_TOLERANCE, rtol=0):
+            return f"at token {step + 1}, its stepper differs from its teacher forcing"
+        # Prefixes branch, end, and change places within their clip.
+        parents = torch.randint(len(ours), (2 * len(clips) + step % 3,))
+        stepper.extend(parents[stepper.clips[parents].argsort()], torch.randint(size, parents.shape))
+    return None

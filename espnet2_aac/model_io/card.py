@@ -1,0 +1,81 @@
+"""`model.json`: what a stored model is, readable without loading it."""
+
+from dataclasses import asdict, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from espnet2_aac.cache.stamps import read_unchanged
+from espnet2_aac.config.model import Architecture
+from espnet2_aac.config.validation import build, settings
+from espnet2_aac.data import formats
+
+CARD_FILE = "model.json"
+TOKENIZER_FILE = "tokenizer.json"
+ENCODER_FILE = "encoder.safetensors"
+WEIGHTS_FILE = "model.safetensors"
+WAY_OUT = "Delete it and run the recipe again from stage 8 (10 for a model from elsewhere), which writes it anew"
+
+
+@settings
+class EncoderCard:
+    name: str
+    conf: dict[str, Any]  # builds the network; its weights are stored beside the card
+    sample_rate: Annotated[int, Field(ge=1000, le=768_000)] | Literal[0]  # NO_AUDIO: it takes a feats.scp
+    bands: PositiveInt
+    output_size: PositiveInt
+    tokens_per_second: Annotated[float, Field(ge=0.01, le=100_000)]  # measured, and rounded up
+    parameters: int
+    digest: str  # of the settings and weights: equal digests give equal features
+    untrained: bool = False  # some of its parameters were drawn at random
+
+
+@settings
+class EmbedderCard:
+    name: str
+    conf: dict[str, Any]
+    size: int
+    local_files: bool = False  # it was read from a folder that a packed model cannot name
+
+
+@settings
+class PhaseCard:
+    """How one phase of training went. It names no path."""
+
+    name: str
+    settings: dict[str, Any]  # its config
+    sets: tuple[str, ...]  # the recorded ones
+    mixups: int
+    updates: int
+    devices: int
+    notes: tuple[str, ...]  # on its data
+
+
+@settings
+class ModelCard:
+    architecture: Architecture
+    encoder: EncoderCard
+    embedder: EmbedderCard | None
+    weights: str = WEIGHTS_FILE  # the file that is used unless another is named
+    history: tuple[PhaseCard, ...] = ()
+    departures: tuple[str, ...] = ()  # from the paper, in phases of version 1, which kept sentences and no history
+    inference: dict[str, Any] = field(default_factory=dict)  # the decoding settings that it was packed with
+    packages: dict[str, str] = field(default_factory=dict)  # that its plug-ins came from when it was packed
+
+    @property
+    def max_seconds(self) -> float:
+        """The longest audio that surely fits the memory's positions."""
+        return self.architecture.model_conf.max_tokens / self.encoder.tokens_per_second
+
+    def save(self, folder: Path) -> None:
+        formats.save("model", folder / CARD_FILE, asdict(self))
+
+
+def parse_card(data: bytes, where: object) -> ModelCard:
+    record = formats.check_version("model", formats.parse_json(data, where), where)
+    return build(ModelCard, record, str(where))
+
+
+def read_card(folder: Path) -> ModelCard:
+    return parse_card(read_unchanged(folder / CARD_FILE, WAY_OUT), folder / CARD_FILE)

@@ -1,0 +1,113 @@
+"""Reading a stored model's files from its folder or its zip, which may hold the members of an ensemble.
+
+From what a user names as a model to its file of weights, without loading anything.
+"""
+
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from espnet2_aac.cache.keys import file_digest
+from espnet2_aac.cache.stamps import read_unchanged
+from espnet2_aac.config.model import RELEASE_FILES
+from espnet2_aac.config.validation import build, settings
+from espnet2_aac.data import formats
+from espnet2_aac.errors import AacError, first_line
+from espnet2_aac.model_io.card import CARD_FILE, WAY_OUT, read_card
+from espnet2_aac.model_io.trained import MAX_MEMBERS
+from espnet2_aac.pretrained import Asset
+from espnet2_aac.pretrained.hub import fetch, hub_asset
+from espnet2_aac.pretrained.hub_layouts import Selection
+
+PACKED_FILE = "model.zip"
+
+
+def _layout(files: Selection) -> None:
+    files.need(PACKED_FILE, RELEASE_FILES)
+
+
+def model_asset(source: str) -> Asset:
+    return hub_asset(source, _layout)
+
+
+def locate_model(source: str | Path) -> Path:
+    """A zip, the weights in a training folder, or the release's `pytorch_model.bin`."""
+    path = fetch(str(source), _layout)
+    if path.is_file():
+        if path.suffix == ".pth" and not (path.parent / CARD_FILE).is_file():
+            raise AacError(f"{path}: a checkpoint needs the {CARD_FILE} of its training folder beside it")
+        return path
+    for folder in path, path / "reward", path / "finetune", path / "imported":
+        if (folder / CARD_FILE).is_file():
+            if not (weights := folder / read_card(folder).weights).is_file():
+                raise AacError(f"{weights}: no such file; has training finished an epoch?")
+            return weights
+    if (path / PACKED_FILE).is_file():
+        return path / PACKED_FILE
+    if all((path / name).is_file() for name in RELEASE_FILES):
+        return path / RELEASE_FILES[1]
+    raise AacError(
+        f"{source}: holds no model: neither finetune/{CARD_FILE}, as after stage 9, "
+        f"nor {PACKED_FILE}, as after stage 13, which an ensemble needs, "
+        f"nor {' and '.join(RELEASE_FILES)}, as in the authors' release"
+    )
+
+
+def model_digest(source: str) -> str:
+    """Of the weights, so that it holds when a model is moved or its folder gains other files."""
+    return file_digest(locate_model(source))
+
+
+type Read = Callable[[str], tuple[bytes, object]]  # a file of the model, and how messages name it
+
+ENSEMBLE_FILE = "ensemble.json"
+_MAX_UNPACKED_BYTES = 50 * 10**9
+
+
+@settings
+class EnsembleIndex:
+    members: Annotated[list[dict[str, str]], Field(min_length=2, max_length=MAX_MEMBERS)]  # file to name in the zip
+
+
+def readers(path: Path) -> list[Read]:
+    """One for each member. `path` is a zip, or a file of weights in a folder."""
+    if path.suffix in (".pth", ".safetensors"):
+        return [partial(_from_folder, path.parent)]
+    with _opened(path) as archive:
+        if ENSEMBLE_FILE not in archive.namelist():
+            return [partial(_from_zip, path, {})]
+    record = formats.check_version("ensemble", formats.parse_json(*_from_zip(path, {}, ENSEMBLE_FILE)), path)
+    return [partial(_from_zip, path, names) for names in build(EnsembleIndex, record, str(path)).members]
+
+
+def _from_folder(folder: Path, name: str) -> tuple[bytes, object]:
+    return read_unchanged(folder / name, WAY_OUT), folder / name
+
+
+def _from_zip(path: Path, names: Mapping[str, str], name: str) -> tuple[bytes, object]:
+    with _opened(path) as archive:
+        entry = archive.getinfo(name := names.get(name, name))
+        if entry.flag_bits & 1:
+            raise AacError(f"{path}: {name} is encrypted; give the zip as stage 13 wrote it")
+        if entry.file_size > min(_MAX_UNPACKED_BYTES, 10**8 + 10 * entry.compress_size):
+            raise AacError(f"{path}: {name} would unpack to {entry.file_size} bytes, too many")
+        return archive.read(entry), path
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, KeyError, EOFError, ValueError, OSError, NotImplementedError) as error:
+        if isinstance(error, PermissionError):
+            raise
+        raise AacError(
+            f"{path}: damaged, or not a packed model ({first_line(error)}). Copy it again, or pack it again by stage 13"
+        ) from error

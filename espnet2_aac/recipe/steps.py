@@ -1,0 +1,140 @@
+"""The steps of `aac.sh`, in its order. A step is a list of outputs that the same jobs make.
+
+Stages 3, 4, 5 and 7: which audio, features and embeddings an experiment needs.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from espnet2_aac.cache.results import Result
+from espnet2_aac.dumps.workspace import Workspace
+from espnet2_aac.errors import AacError
+from espnet2_aac.recipe.ablation import Ablation
+from espnet2_aac.recipe.data_review import DataReview
+from espnet2_aac.recipe.decoding import decodings, formatted_for_decoding
+from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.recipe.mixups import Mixups, mixup_sets
+from espnet2_aac.recipe.model_check import ModelCheck, require_current_left_out
+from espnet2_aac.recipe.model_source import Import
+from espnet2_aac.recipe.packing import Packing, Sharing
+from espnet2_aac.recipe.reranking import Reranker, Reranking
+from espnet2_aac.recipe.scoring import Retrieval, Scoring
+from espnet2_aac.recipe.training import Training
+
+
+def formatted_audio(experiment: Experiment) -> Sequence[Result]:
+    """A model from elsewhere has its own rate, so stage 10 formats for it."""
+    streams = experiment.workspace.streams if experiment.trains else []
+    return _distinct(stream.recorded(name) for stream in streams for name in experiment.recorded_sets)
+
+
+def features(experiment: Experiment) -> Sequence[Result]:
+    if not _dumps_features(experiment):
+        return []
+    require_current_left_out(experiment)
+    decoded = {experiment.valid_set, *experiment.test_sets}
+    streams, sets = experiment.workspace.streams, experiment.recorded_sets
+    return _distinct(stream.dump(name, lossless=name in decoded) for stream in streams for name in sets)
+
+
+def embeddings(experiment: Experiment) -> Sequence[Result]:
+    return _embeddings(experiment, [*experiment.training_sets, experiment.valid_set] if experiment.trains else [])
+
+
+def mixed_audio(experiment: Experiment) -> Sequence[Result]:
+    """With raw features the loader mixes instead."""
+    return _of_mixups(experiment, Workspace.mixed)
+
+
+def mixup_features(experiment: Experiment) -> Sequence[Result]:
+    return _of_mixups(experiment, Workspace.dump)
+
+
+def mixup_embeddings(experiment: Experiment) -> Sequence[Result]:
+    return _embeddings(experiment, mixup_sets(experiment))
+
+
+def _of_mixups(experiment: Experiment, output: Callable[[Workspace, str], Result]) -> Sequence[Result]:
+    sets = [name for name in mixup_sets(experiment) if _dumps_features(experiment)]
+    return _distinct(output(stream, name) for name in sets for stream in experiment.workspace.streams)
+
+
+def _distinct(outputs: Iterable[Result]) -> Sequence[Result]:
+    """Streams of one sample rate share their audio."""
+    return list({output.folder: output for output in outputs}.values())
+
+
+def _dumps_features(experiment: Experiment) -> bool:
+    return experiment.trains and experiment.pretrain.feats_type == "dumped"
+
+
+def _embeddings(experiment: Experiment, sets: Sequence[str]) -> Sequence[Result]:
+    wanted = experiment.workspace.embeddings(sets) if sets else None
+    return [wanted] if wanted else []
+
+
+@dataclass(frozen=True)
+class Step:
+    stage: int | None  # None: only when it is asked for by name
+    outputs: Callable[..., Sequence[Result]]  # of an experiment. Stages 10 and 11 take other sets too
+
+
+def _phase(name: str, experiment: Experiment) -> list[Result]:
+    return [Training(experiment, phase) for phase in experiment.phases if phase.name == name]
+
+
+def _rerankings(experiment: Experiment, *sets: str) -> list[Result]:
+    reranker = Reranker(experiment)
+    return [Reranking(reranker, name) for name in sets or experiment.scored_sets]
+
+
+def _scorings(experiment: Experiment) -> list[Result]:
+    kinds: list[Callable[[Reranker, str], Result]] = [Scoring, Retrieval] if experiment.retrieval else [Scoring]
+    return [kind(Reranker(experiment), name) for kind in kinds for name in experiment.scored_sets]
+
+
+STEPS = {
+    "load_parts": Step(3, lambda e: e.workspace.parts if e.trains else []),
+    "format_audio": Step(3, formatted_audio),
+    "review_data": Step(3, lambda e: [DataReview(e)] if e.trains else []),
+    "check_model": Step(4, lambda e: [ModelCheck(e)] if e.trains else []),
+    "dump_features": Step(4, features),
+    "embed_captions": Step(5, embeddings),
+    "mixups": Step(6, lambda e: [Mixups(e)] if e.has_mixups else []),
+    "mix_audio": Step(7, mixed_audio),
+    "dump_mixup_features": Step(7, mixup_features),
+    "embed_mixup_captions": Step(7, mixup_embeddings),
+    "pretrain": Step(8, partial(_phase, "pretrain")),
+    "finetune": Step(9, partial(_phase, "finetune")),
+    "reward": Step(9, partial(_phase, "reward")),
+    "import_model": Step(10, lambda e: [Import(e)] if e.imports else []),
+    "format_for_decoding": Step(10, formatted_for_decoding),
+    "decode": Step(10, decodings),
+    "rerank": Step(11, _rerankings),
+    "score": Step(12, _scorings),
+    "pack": Step(13, lambda e: [Packing(e)]),
+    "share": Step(13, lambda e: [Sharing(e)]),
+    "ablation": Step(None, lambda e: [Ablation(e)]),
+}
+
+
+def statuses(experiment: Experiment, first: int, last: int) -> Iterator[tuple[str, bool | str]]:
+    """For each step of these stages: whether it is current, or else what keeps it from knowing. Nothing is written."""
+    for name, step in STEPS.items():
+        if step.stage is not None and first <= step.stage <= last:
+            try:
+                yield name, all(output.is_current() for output in step.outputs(experiment))
+            except AacError as error:
+                yield name, str(error)
+
+
+def log_of(name: str, experiment: Experiment, is_array: bool) -> Path:
+    """Runs that may go side by side have different logs."""
+    for phase in experiment.phases:
+        if phase.name == name:
+            return phase.folder / "train.log"
+    folder = experiment.folder / "log"
+    of_a_decoding = (STEPS[name].stage or 12) >= 10
+    return (folder / experiment.inference_tag if of_a_decoding else folder) / f"{name}{'.JOB' * is_array}.log"

@@ -1,1 +1,0 @@
-"""Every setting, with its default: that of the published system."""

@@ -1,0 +1,162 @@
+"""Shards that stay put, dirty corpora, leaks, and dumps that an earlier release cut short."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+
+from espnet2_aac.audio.clips import read_audio, wave_digest, write_audio
+from espnet2_aac.cache.keys import digest
+from espnet2_aac.data.datadir import Clip, read_mapping, write_data_dir
+from espnet2_aac.dumps.workspace import read_left_out
+from espnet2_aac.errors import AacError
+from espnet2_aac.recipe import disk
+from espnet2_aac.recipe.results import write_results
+from espnet2_aac.recipe.steps import statuses
+from test.support.tiny import noise, write_noise
+from test.support.work import snapshot
+
+
+def payloads(root):
+    return {name: stamp for name, stamp in snapshot(root / "dump").items() if name.endswith((".ark", ".flac", ".wav"))}
+
+
+def add_set(work, name, seconds):
+    """Clips of noise, as `<name>0`, `<name>1` and so on."""
+    paths = [write_noise(work.root / "audio" / f"{name}{i}.wav", s, 8000, seed=i) for i, s in enumerate(seconds)]
+    write_data_dir(work.root / "data" / name, [Clip(path.stem, path, path.name, ("a steady hiss",)) for path in paths])
+    return paths
+
+
+def test_asking_for_every_steps_status_leaves_the_work_folder_as_it_was(work):
+    (work.root / "dump/raw/16000/synth_test/wav.scp").write_text("")
+    next(work.root.glob("dump/feats/*/synth_train/shards/*.ark")).unlink()
+    before, answers = snapshot(work.root), set()
+    for changes in (
+        {},
+        {"tag": "new", "mixup_count": "20"},
+        {"tag": "new", "aac_args": "--encoder_conf layer=2 --tokenizer from_captions --embedder hashed_words"},
+        {"aac_args": "--max_epoch 8"},
+        {"inference_aac_model": str(work.exp / "model.zip"), "inference_args": "--tune_rerank true"},
+    ):
+        answers |= {
+            status if isinstance(status, bool) else "waits" for _, status in statuses(work.experiment(**changes), 1, 14)
+        }
+    assert snapshot(work.root) == before and answers == {True, False, "waits"}
+
+
+def test_removing_a_mixup_dumps_nothing_and_adding_one_dumps_only_that(work, tmp_path):
+    names = [f"synth_train-{number:05d}.flac" for number in range(18)]
+    entries = [
+        {"audio_files": [names[i % 18], names[i // 18 + 15]], "chatgpt_mixups": [f"a hum {i}"]} for i in range(40)
+    ]
+    options = {"tag": "p", "mixup_source": "published", "mixup_count": "99", "mixup_fluency": "false"}
+
+    def dump():
+        (tmp_path / "m.json").write_text(json.dumps({"dataset": entries}))
+        return work.run(last="dump_mixup_features", mixup_file=str(tmp_path / "m.json"), **options)
+
+    dump()
+    before = payloads(work.root)
+    entries[0]["chatgpt_mixups"] = []
+    assert dump() == ["mixups"] and payloads(work.root) == before
+    entries.append({"audio_files": names[:2], "chatgpt_mixups": ["a new one"]})
+    assert dump() == ["mixups", "mix_audio", "dump_mixup_features"]
+    after = payloads(work.root)
+    assert before.items() <= after.items() and len(after) == len(before) + 2  # its audio, and one ark
+
+
+def test_stage_1_does_not_count_the_shards_of_other_mixups_as_space_that_is_spent(work):
+    def needed(**changes):
+        experiment = work.experiment(**changes)
+        return disk.needed_bytes(experiment, disk.measure_sets(experiment), 0)[work.root / "dump/feats"]
+
+    [shards] = work.root.glob("dump/feats/*/mixup_rule/shards")
+    size = sum(path.stat().st_size for path in shards.glob("*.ark"))
+    assert needed() == 0 and 0.5 * size < needed(mixup_count="11") < 2 * size
+
+
+def test_bad_pretraining_clips_are_left_out_listed_and_stated(work, caplog):
+    paths = add_set(work, "web", [1] * 50 + [0.1, 3.9, 4.2, 4.3, 300])
+    paths[0].write_bytes(b""), paths[1].write_text("<html>"), paths[2].unlink()
+    options = {"tag": "dirty", "pretrain_sets": "web", "max_bad_share": "0.2", "aac_args": "--max_epoch 1"}
+    work.run(**options)
+    causes = read_left_out(work.root / "exp/dirty/left_out.tsv")["web"]
+    expected = {0: "empty", 1: "damaged", 2: "no such", 50: "too short", 52: "too long", 53: "too long", 54: "too long"}
+    assert causes.keys() == {f"web{i}" for i in expected} and all(
+        text in causes[f"web{i}"] for i, text in expected.items()
+    )
+    assert "7 clips of web cannot be used" in caplog.text
+    assert len(work.output("pretrain", **options).run.train_examples) == 48 + 12
+    write_results(work.experiment(**options))
+    assert "7 of the 55 clips of web could not be used" in (work.root / "exp/dirty/RESULTS.md").read_text()
+    assert work.run(**options) == []
+
+    for share, count in ("0.05", 4), ("0.1", 7):  # found on reading, and found by the model
+        with pytest.raises(
+            AacError, match=f"{count} of the 55 clips of web cannot be used, more than the share of {share}"
+        ):
+            work.run(**options | {"tag": "strict", "max_bad_share": share})
+
+
+@pytest.mark.parametrize("role", ["valid_set", "test_sets", "train_set"])
+@pytest.mark.parametrize(("seconds", "cause"), [(0.1, "too short"), (9, "too long")])
+def test_in_any_other_set_a_bad_clip_is_an_error_even_if_it_is_pretrained_on_too(work, role, seconds, cause):
+    add_set(work, "web", [1] * 20 + [seconds])
+    with pytest.raises(AacError, match=f"(?s)web20.*{cause}"):
+        work.run(last="check_model", tag="dirty", pretrain_sets="web", **{role: "web"})
+
+
+def test_leaks_and_overshooting_segments_are_warned_of_and_stated(work, caplog):
+    paths = add_set(work, "web", [1, 1, 1])
+    shutil.copy(read_mapping(work.root / "data/synth_valid/wav.scp")["synth_valid-00003"], paths[0])
+    (work.root / "data/web/segments").write_text("web0 web0 0 -1\nweb1 web1 0 1.4\nweb2 web2 0 1.8\n")
+    options = {"tag": "leaky", "pretrain_sets": "web synth_test", "aac_args": "--max_epoch 1"}
+    work.run(**options)
+    write_results(work.experiment(**options))
+    for text in caplog.text, (work.root / "exp/leaky/RESULTS.md").read_text():
+        assert "1 of the 6 clips of the validation set synth_valid have the same audio as clips of web" in text
+        assert "The test set synth_test is trained on" in text
+        assert "(segment web2): ends 0.8 s after" in text and "segment web1" not in text
+
+
+def write_version_1(work, name, waves):
+    """A dump of audio and features as the first release wrote it, with these samples for the set's clips."""
+    workspace, folder = work.experiment().workspace, work.root / "dump/raw/16000" / name
+    clips = workspace.clips(name)
+    key = digest([(c.id, c.path, c.span, c.path.stat().st_size, c.path.stat().st_mtime_ns) for c in clips])
+    records = []
+    for number, (clip, wave) in enumerate(zip(clips, waves, strict=True)):
+        write_audio(folder / (path := f"shards/{key}/{number}.wav"), wave, 16000)
+        records.append({"id": clip.id, "path": path, "samples": len(wave), "digest": wave_digest(wave)})
+    (folder / f"shards/{key}.jsonl").write_text("".join(json.dumps({"version": 1} | r) + "\n" for r in records))
+
+    features = workspace.features(name)
+    clips = [workspace.recorded(name).audio(record | {"shard": key}) for record in records]
+    key = digest((16, [(clip.id, clip.digest) for clip in clips]))
+    records = features.compute(clips, features.folder / f"shards/{key}.ark", "cpu")
+    lines = (json.dumps({"version": 1} | {k: r[k] for k in ("id", "location", "frames")}) + "\n" for r in records)
+    features.shard_file(key).write_text("".join(lines))
+
+
+def test_an_earlier_dump_has_only_its_cut_clips_made_again(work, caplog):
+    paths = [work.root / name for name in ("cut.mp3", "whole.mp3", "named wrongly.wav", "stereo.wav")]
+    for seed, path in enumerate(paths):
+        soundfile.write(path, noise(2, 32000, seed), 32000, format="WAV" if seed == 3 else "MP3")
+    write_data_dir(work.root / "data/old", [Clip(f"c{i}", path, path.name, ("a hum",)) for i, path in enumerate(paths)])
+    now = [read_audio(path, 16000) for path in paths]
+    earlier = [now[0][:9000], now[1][40:] + np.float32(1e-5), now[2][:9000], now[3]]  # by another decoder
+    write_version_1(work, "old", earlier)
+
+    options = {"tag": "old", "pretrain_sets": "old"}
+    work.run(last="dump_features", **options)
+    workspace = work.experiment(**options).workspace
+    for clip, expected in zip(
+        workspace.recorded("old").clips.values(), [now[0], earlier[1], now[2], now[3]], strict=True
+    ):
+        np.testing.assert_array_equal(clip.read(), expected)
+    assert [key for key, record in sorted(workspace.features("old").records.items()) if "key" in record] == ["c0", "c2"]
+    assert caplog.text.count("had been dumped cut short") == 2
+    assert work.run(last="dump_features", **options) == [], "each is checked once"
