@@ -21,11 +21,13 @@ from test.support.work import Work
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 gc.set_threshold(100_000)
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface").expanduser()))
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_published_detector(tmp_path_factory):
+def empty_user_cache(tmp_path_factory):
     """Whatever this machine has cached, a test sees FENSE's detector only if it asks for the small one."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("user_cache"))
     os.environ["FENSE_DATA"] = str(tmp_path_factory.mktemp("no_fense"))
 
 

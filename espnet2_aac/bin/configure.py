@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from espnet2_aac.bin.command import command, new_parser
 from espnet2_aac.recipe.configure import configure
 from espnet2_aac.recipe.experiment import PLAN_FILE
-from espnet2_aac.recipe.steps import STEPS
-from espnet2_aac.recipe.training import Training
+from espnet2_aac.recipe.steps import prepare_run
 
 
 @command()
@@ -16,9 +15,7 @@ def main(words: Sequence[str] | None = None) -> None:
     options = dict(option.split("=", 1) for option in parser.parse_args(words).options)
 
     experiment = configure(options)
-    for phase in experiment.phases:
-        if STEPS[phase.name].stage in range(int(options["stage"]), int(options["stop_stage"]) + 1):
-            Training(experiment, phase).check_config()
+    prepare_run(experiment, int(options["stage"]), int(options["stop_stage"]))
     if not options["variant"]:
         experiment.save(experiment.folder / PLAN_FILE)
     print(experiment.save_for_run())

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.cache.results import Work, bring_up_to_date
+from espnet2_aac.cache.results import Work
 from espnet2_aac.data import formats
 from espnet2_aac.jobs.start import Launcher
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.steps import STEPS, log_of
+from espnet2_aac.recipe.steps import STEPS, log_of, run_step
 from espnet2_aac.train.progress import Display, read_progress
 
 
@@ -45,10 +45,7 @@ def main(words: Sequence[str] | None = None) -> None:
 
     # Two runs that share a log share the name of their Slurm jobs too, so they take turns.
     log_lock = experiment.folder / "plans" / f".{args.name}.{log.parent.name}.lock"
-    outputs = STEPS[args.name].outputs
-    bring_up_to_date(
-        lambda: outputs(Experiment.load(args.plan), *args.sets), run_jobs if args.cmd else None, [log_lock]
-    )
+    run_step(args.name, lambda: Experiment.load(args.plan), args.sets, run_jobs if args.cmd else None, [log_lock])
 
 
 if __name__ == "__main__":

@@ -12,9 +12,11 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+from espnet2_aac.cache.keys import digest, file_digest
 from espnet2_aac.data import formats
 from espnet2_aac.data.atomic import write_bytes
 from espnet2_aac.data.formats import Record
+from espnet2_aac.errors import AacError
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +48,29 @@ def write_cached_bytes(folder: Path, key: str, suffix: str, data: bytes) -> None
     """Store `data` under `key`, compressed and with gzip's checksum."""
     with _tolerating_read_only(folder):
         write_bytes(folder / f"{key}{suffix}.gz", gzip.compress(data, compresslevel=1))
+
+
+def require_replaceable(path: Path) -> None:
+    """Refuse to go on if writing `path` would destroy a file that `write_output` did not write, or that was edited."""
+    if not os.path.isfile(path) or not path.stat().st_size:
+        return
+    if read_cached_bytes(user_cache("written"), digest(path.resolve()), "") != file_digest(path).encode():
+        raise AacError(
+            f"{path}: the file exists, and this command did not write it as it is now. "
+            "Move or delete it, or choose another name"
+        )
+
+
+def write_output(path: Path, data: bytes) -> None:
+    """Write a file that the user named, and remember its digest so that a later command may replace it.
+
+    Raises:
+        AacError: if the file exists with other content that we did not write.
+    """
+    if not (os.path.isfile(path) and path.read_bytes() == data):
+        require_replaceable(path)
+    write_bytes(path, data)
+    write_cached_bytes(user_cache("written"), digest(path.resolve()), "", file_digest(path).encode())
 
 
 @contextmanager

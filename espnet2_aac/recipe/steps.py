@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from espnet2_aac.cache.results import Result
+from espnet2_aac.cache.results import Result, Work, bring_up_to_date
 from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError
 from espnet2_aac.recipe.ablation import Ablation
@@ -118,6 +118,27 @@ STEPS = {
     "share": Step(13, lambda e: [Sharing(e)]),
     "ablation": Step(None, lambda e: [Ablation(e)]),
 }
+
+
+def prepare_run(experiment: Experiment, first: int, last: int) -> None:
+    """Make the checks that need no data, before a run of the stages `first` to `last` starts any job."""
+    for phase in experiment.phases:
+        if STEPS[phase.name].stage in range(first, last + 1):
+            Training(experiment, phase).check_config()
+
+
+def run_step(
+    name: str,
+    load_experiment: Callable[[], Experiment],
+    sets: Sequence[str] = (),
+    run_jobs: Callable[[Work, list[int]], None] | None = None,
+    also_locked: Sequence[Path] = (),
+) -> Work:
+    """Make the stale results of one step, and return the work that this took.
+
+    An experiment remembers what it has read from disk, so `load_experiment` is called anew after each change.
+    """
+    return bring_up_to_date(lambda: STEPS[name].outputs(load_experiment(), *sets), run_jobs, also_locked)
 
 
 def statuses(experiment: Experiment, first: int, last: int) -> Iterator[tuple[str, bool | str]]:

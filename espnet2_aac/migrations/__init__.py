@@ -1,0 +1,1 @@
+"""Converts what older releases stored to today's formats. No other package knows an older format."""
