@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from espnet2_aac.data.audio_files import Excerpt
-from espnet2_aac.data.tables import Row, format_csv, read_table
+from espnet2_aac.data.tables import Row, format_csv, read_table, spreadsheet_name, spreadsheet_text
 from espnet2_aac.errors import AacError
 
 logger = logging.getLogger(__name__)
@@ -125,9 +125,20 @@ def read_candidates(path: Path, encoding: str | None = None) -> list[Captioned]:
     return [Captioned(_name(row, name), (clean_caption(row.cells[caption], row.where),), row.where) for row in rows]
 
 
-def format_candidates(captions: Iterable[tuple[str, str]]) -> str:
-    """DCASE's output format, with each name byte for byte."""
-    return format_csv([("file_name", "caption_predicted"), *captions])
+def format_candidates(rows: Iterable[tuple[str, str]], raw: bool = False) -> str:
+    """Format a system's captions as DCASE's table, with the columns `file_name` and `caption_predicted`.
+
+    Args:
+        rows: A file name and a caption for each clip.
+        raw: Keep each cell byte for byte, as a submission must. By default, a cell that a spreadsheet would run as
+            a formula is made plain text: a name gets a leading `./`, and a caption a leading `'`.
+
+    Returns:
+        The text of the CSV file.
+    """
+    if not raw:
+        rows = [(spreadsheet_name(name), spreadsheet_text(caption)) for name, caption in rows]
+    return format_csv([("file_name", "caption_predicted"), *rows])
 
 
 def _first(wanted: Iterable[str], columns: Iterable[str]) -> str:

@@ -20,6 +20,8 @@ ENCODING_ADVICE = ", or tell `score` or `prepare` what it is, as with --encoding
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 50
 _WORD = re.compile(r"[^\W_]")
+# The starts that OWASP lists for CSV injection. A spreadsheet may trim spaces first, and accepts full-width signs.
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,16 @@ def format_csv(rows: Iterable[Iterable[object]]) -> str:
     buffer = io.StringIO()
     csv.writer(buffer, lineterminator="\n").writerows(rows)
     return buffer.getvalue()
+
+
+def spreadsheet_name(name: str) -> str:
+    """Put `./` before a file name that a spreadsheet would run as a formula. It still names the same file."""
+    return f"./{name}" if _FORMULA.match(name) else name
+
+
+def spreadsheet_text(text: str) -> str:
+    """Put `'` before text that a spreadsheet would run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def _holds_rows(cell: str, separator: str, columns: int) -> bool:
