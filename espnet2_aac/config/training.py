@@ -208,6 +208,20 @@ class TrainConfig:
         names = ("model_conf", "postencoder", "postencoder_conf", "decoder", "decoder_conf")
         return build(Architecture, {name: getattr(self, name) for name in names} | given, "model_conf and decoder_conf")
 
+    def check_set_names(self, sets: Sequence[str]) -> None:
+        """Check `set_weights` and `own_start_token` against the names of the sets that are trained on.
+
+        Raises:
+            AacError: If either names another set, or if some sets have a weight and others have none.
+        """
+        known = ", ".join(sets)
+        for key in "set_weights", "own_start_token":
+            for name in getattr(self, key):
+                if name not in sets:
+                    raise AacError(f"{key}: {name!r} is not trained on{closest(name, sets)}. These are: {known}")
+        if self.set_weights and (missing := [name for name in sets if name not in self.set_weights]):
+            raise AacError(f"set_weights: {missing[0]!r} has no weight. Give one to each of {known}")
+
     def to_conf(self) -> Conf:
         conf = asdict(self)
         trainer = conf.pop("trainer")
