@@ -80,6 +80,8 @@ class InferenceConfig:
     def for_one_call(self, options: dict[str, Any]) -> "InferenceConfig":
         """`options` are the keys of `_OF_ONE_CALL`, and those of the method's own settings."""
         where, own = "the decoding options", {key: options[key] for key in _OF_ONE_CALL if key in options}
+        if isinstance(own.get("rerank_conf"), dict):
+            own["rerank_conf"] = self.rerank_conf | own["rerank_conf"]
         config = build(InferenceConfig, asdict(self) | own, where)
         search = asdict(config.search_conf)
         for key in options.keys() - own.keys() - search.keys():

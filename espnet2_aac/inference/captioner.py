@@ -3,7 +3,7 @@
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ import torch
 
 from espnet2_aac.audio.sources import Encoded
 from espnet2_aac.audio.windows import Window, audio_windows
+from espnet2_aac.config import Conf
 from espnet2_aac.config.inference import InferenceConfig
 from espnet2_aac.config.model import NO_AUDIO, RELEASED_MODEL
 from espnet2_aac.config.validation import build
@@ -22,7 +23,7 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.inference.pipeline import Pipeline
 from espnet2_aac.inference.rerankers import reranking_embedders
 from espnet2_aac.model_io.load import load_members
-from espnet2_aac.model_io.trained import TrainedModel, agreed_settings
+from espnet2_aac.model_io.trained import TrainedModel
 from espnet2_aac.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class Captioner:
         options = {"method": method, "embedder": embedder and os.fspath(embedder), "fluency": fluency, "seed": seed}
         given = {key: value for key, value in options.items() if value is not None}
         given |= {} if precision is None else {"precision": precision}
-        packed = agreed_settings([member.card for member in members], ignored=[*_NEVER_PACKED, *given])
+        packed = _agreed_settings(members, ignored=[*_NEVER_PACKED, *given])
         config = build(InferenceConfig, packed | given, "the decoding options")
         if config.method == "sample" and not config.fluency and fluency is None:
             logger.info("This model was packed to decode without the fluency filter")
@@ -190,6 +191,30 @@ class Captioner:
         if len(sizes) < len(self._pipeline.cards):
             raise AacError("the model was trained without an embedder, so it has no space of audio and text")
         return sizes
+
+
+def _agreed_settings(members: Sequence[TrainedModel], ignored: Collection[str]) -> Conf:
+    """Return the decoding settings that all packed members share, so that their order changes nothing."""
+    packed = [member.card.inference for member in members if member.card.inference]
+    agreed = _common_values([{key: conf[key] for key in conf if key not in ignored} for conf in packed])
+    if "scorers_conf" in agreed:  # a scorer's settings go with its weight
+        weights = agreed.get("rerank_conf", {})
+        agreed["scorers_conf"] = {name: conf for name, conf in agreed["scorers_conf"].items() if name in weights}
+    return agreed
+
+
+def _common_values(confs: Sequence[Conf], prefix: str = "") -> Conf:
+    """Return the keys, at any depth, that have one value in all of `confs`, and log each of the others."""
+    common: Conf = {}
+    for key in dict.fromkeys(key for conf in confs for key in conf):
+        values = [conf.get(key) for conf in confs]
+        if all(isinstance(value, dict) for value in values):
+            common[key] = _common_values([conf[key] for conf in confs], f"{prefix}{key}.")
+        elif all(value == values[0] for value in values):
+            common[key] = values[0]
+        else:
+            logger.warning("The members differ in %r, %s, so the paper's value is used", prefix + key, values)
+    return common
 
 
 def _caption_by_length(pipeline: Pipeline, windows: Sequence[Window]) -> list[list[Caption]]:

@@ -3,14 +3,12 @@
 What the members of an ensemble must have in common.
 """
 
-import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
-from espnet2_aac.config import Conf
 from espnet2_aac.data.formats import parse_json
-from espnet2_aac.errors import AacError, listing
+from espnet2_aac.errors import AacError
 from espnet2_aac.model_io.card import ModelCard
 
 if TYPE_CHECKING:
@@ -18,8 +16,6 @@ if TYPE_CHECKING:
 
     from espnet2_aac.model.caption_model import CaptionModel
     from espnet2_aac.model_io.tokenizer import CaptionTokenizer
-
-logger = logging.getLogger(__name__)
 
 
 MAX_MEMBERS = 32
@@ -56,18 +52,6 @@ def require_fit(members: Sequence[Member]) -> None:
             f"{first.name} and {other.name} cannot be in one ensemble, whose members must share a tokenizer: {cause}. "
             "Train them with the same tokenizer, and on the same sets if it is learned"
         )
-
-
-def agreed_settings(cards: Sequence[ModelCard], ignored: Collection[str]) -> Conf:
-    """The decoding settings in which all packed members agree, so that their order changes nothing."""
-    packed = [card.inference for card in cards if card.inference]
-    keys = {key for conf in packed for key in conf if key not in ignored}
-    differing = {key for key in keys if any(conf.get(key) != packed[0].get(key) for conf in packed)}
-    if differing & {"rerank_conf", "scorers_conf"}:  # a scorer's settings go with its weight
-        differing |= keys & {"rerank_conf", "scorers_conf"}
-    if differing:
-        logger.warning("The members were packed with different %s, so the paper's apply", listing(sorted(differing)))
-    return {key: packed[0][key] for key in sorted(keys - differing) if key in packed[0]}
 
 
 def _tokens(member: Member) -> list[object]:

@@ -125,4 +125,4 @@ def test_settings_in_which_packed_members_differ_are_the_papers(trained, tmp_pat
     beam = repack(packed, tmp_path / "beam.zip", lambda card: card["inference"].update(method="beam"))
     first, second = (Captioner.from_pretrained(pair, allow_import=True) for pair in ([packed, beam], [beam, packed]))
     assert first(np.zeros(16000), 16000) == second(np.zeros(16000), 16000)
-    assert sum(c.count for c in first(noise(1), 16000)) == 8 and "packed with different 'method'" in caplog.text
+    assert sum(c.count for c in first(noise(1), 16000)) == 8 and "differ in 'method'" in caplog.text
