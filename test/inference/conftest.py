@@ -23,8 +23,10 @@ def repack(source, target, change_card=None, **members):
 
 
 @pytest.fixture
-def packed_with(tmp_path):
+def packed_with(tmp_path, monkeypatch):
     """Opens copies of the sample model as one captioner, each packed with the given decoding settings."""
+
+    monkeypatch.syspath_prepend(SAMPLE_MODEL.parents[2])  # for its embedder
 
     def load(*settings, **options):
         models = [
