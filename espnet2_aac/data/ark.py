@@ -1,4 +1,7 @@
-"""Kaldi ark matrices. The only module that uses kaldiio, whose licence allows evaluation only."""
+"""Reads and writes matrices in Kaldi's ark files.
+
+This is the only module that uses kaldiio, whose licence allows evaluation only.
+"""
 
 import io
 import struct
@@ -26,7 +29,11 @@ _OTHER_MARKS: dict[bytes | tuple[bytes, ...], str] = {
 
 
 def append_matrix(stream: BinaryIO, key: str, matrix: Matrix, bits: int) -> tuple[int, int]:
-    """Write one entry. Returns the offset that an scp line gives for it, and the checksum of its matrix's bytes."""
+    """Append a matrix to an ark under `key`, with 32, 16 or 8 bits for each value.
+
+    Returns:
+        The offset that an scp line gives for the matrix, and the CRC-32 of its bytes.
+    """
     import kaldiio
 
     kaldiio.save_ark(entry := io.BytesIO(), {key: matrix}, compression_method=_COMPRESSION_METHOD[bits])
@@ -36,10 +43,12 @@ def append_matrix(stream: BinaryIO, key: str, matrix: Matrix, bits: int) -> tupl
 
 
 def read_matrix(location: str, checksum: int | None = None) -> Matrix:
-    """The matrix at `path:offset`.
+    """Read the binary matrix at `path:offset`, and compare its CRC-32 with `checksum` if that is given.
 
-    `kaldiio.load_mat` would run a location that ends in `|` and unpickle an entry that asks for it.
-    This opens a plain file and accepts nothing but a binary matrix.
+    `kaldiio.load_mat` would run a location that ends in `|` and unpickle an entry that asks for it, so it is not used.
+
+    Raises:
+        AacError: if the location is no file with an offset, or the matrix is damaged.
     """
     from kaldiio.matio import read_matrix_or_vector
 
@@ -63,7 +72,11 @@ def read_matrix(location: str, checksum: int | None = None) -> Matrix:
 
 
 def read_features(path: Path, offset: int | None) -> Matrix:
-    """A user's matrix: in an ark, or alone in a file of Kaldi's or NumPy's format."""
+    """Read a user's matrix of features from an ark, or from a file of its own in Kaldi's or NumPy's format.
+
+    Raises:
+        AacError: if there is no matrix. The message says what was found instead.
+    """
     if not path.is_file():
         raise AacError(f"{path}: no such file")
     with path.open("rb") as stream:
@@ -84,6 +97,7 @@ def read_features(path: Path, offset: int | None) -> Matrix:
 
 
 def _read_npy(path: Path) -> Matrix:
+    """Read a matrix of floats from a `.npy` file, without unpickling anything."""
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     except (ValueError, EOFError, SyntaxError, TokenError) as error:
@@ -95,6 +109,7 @@ def _read_npy(path: Path) -> Matrix:
 
 
 def _declared_values(header: bytes) -> int:
+    """Return the number of values that a binary matrix's header declares, or 0 if it is no such header."""
     if header.startswith((b"\0BFM ", b"\0BDM ")):
         rows, columns = struct.unpack_from("<xixi", header, 5)
     elif header.startswith(b"\0BCM "):

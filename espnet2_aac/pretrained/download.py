@@ -1,4 +1,4 @@
-"""Downloads that resume and are checked, and archives that stay inside their folder."""
+"""Downloads files, with resuming and checksums, and unpacks archives so that nothing lands outside their folder."""
 
 import hashlib
 import logging
@@ -14,6 +14,7 @@ import requests
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
+from espnet2_aac.data.atomic import exclusive
 from espnet2_aac.errors import AacError, first_line
 from espnet2_aac.pretrained.hub import announce
 from espnet2_aac.progress import progress
@@ -30,12 +31,20 @@ _HEADERS = {"User-Agent": "espnet2-aac (audio captioning toolkit)", "Accept-Enco
 
 @dataclass(frozen=True)
 class Remote:
+    """The address and the checksum of a file to download."""
+
     url: str
     checksum: str | None  # "md5:<hex>", or any other algorithm of hashlib; None if the caller checks
 
 
 def get(url: str, offset: int = 0) -> requests.Response:
-    """A response to stream, from `offset` on if the server can. 429 and 5xx are waited out, a few times."""
+    """Request a URL for streaming, from byte `offset` on if the server supports ranges.
+
+    A busy server (status 429 or 5xx) is tried again a few times.
+
+    Raises:
+        AacError: if the server refuses, or stays busy.
+    """
     headers = _HEADERS | ({"Range": f"bytes={offset}-"} if offset else {})
     pauses = list(_PAUSES)
     while True:
@@ -57,7 +66,11 @@ def get(url: str, offset: int = 0) -> requests.Response:
 
 
 def remote_size(url: str) -> int:
-    """The size that the server declares, or 0. Raises if the file cannot be had."""
+    """Ask a server for a file's size in bytes, which is 0 if it does not say.
+
+    Raises:
+        AacError: if the file cannot be downloaded.
+    """
     try:
         with get(url) as response:
             return int(response.headers.get("Content-Length", 0))
@@ -66,12 +79,69 @@ def remote_size(url: str) -> int:
 
 
 def download(remote: Remote, path: Path) -> Path:
-    """Fetch into `path`, which exists only once its checksum is right."""
-    if path.exists():
-        return path
+    """Download a file unless `path` exists. It appears there only once it is whole and its checksum is right.
+
+    A download that broke off is resumed. If several runs want the same file, one fetches it and the others wait.
+
+    Returns:
+        `path`.
+
+    Raises:
+        AacError: if the server does not give the file, or its checksum is wrong.
+    """
+    if not path.exists():  # a folder that has the file may be read-only, so the lock comes second
+        with exclusive(path):
+            if not path.exists():
+                _fetch(remote, path)
+    return path
+
+
+def unpack(archive: Path, folder: Path) -> Path:
+    """Unpack a 7z, zip or tar.gz file as `folder`, unless that exists. The folder appears only once it is whole.
+
+    Returns:
+        `folder`.
+
+    Raises:
+        AacError: if the archive is damaged, or an entry could lead outside the folder.
+    """
+    with exclusive(folder):
+        if not any(folder.glob("*")):
+            _extract(archive, folder)
+    return folder
+
+
+def download_and_unpack(remote: Remote, archive: Path, folder: Path) -> None:
+    """Download an archive, unpack it as `folder` and delete it, unless the folder exists.
+
+    An archive that was there already may be the user's, so it is checked and then kept.
+    """
+    if folder.is_dir():
+        return
+    with exclusive(folder):
+        if folder.is_dir():
+            return
+        was_there = archive.exists()
+        if was_there and remote.checksum:
+            verify(archive, remote.checksum, archive)
+        _extract(download(remote, archive), folder)
+        if not was_there:
+            archive.unlink()
+
+
+def verify(path: Path, checksum: str, source: object) -> None:
+    """Refuse a file that does not have this checksum, such as `md5:<hex>`. The error names `source`."""
+    algorithm, _, expected = checksum.partition(":")
+    with path.open("rb") as stream:
+        found = hashlib.file_digest(stream, algorithm).hexdigest()
+    if found != expected:
+        raise AacError(f"{source}: wrong {algorithm} checksum: {found}, not {expected}. The file is not used")
+
+
+def _fetch(remote: Remote, path: Path) -> None:
+    """Download into `<path>.part`, resuming after each break, then check the file and rename it."""
     size = remote_size(remote.url)
     announce(path.name, size)
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.part")
     partial.touch()
     failures = 0
@@ -92,18 +162,11 @@ def download(remote: Remote, path: Path) -> Path:
     except AacError:
         partial.unlink()
         raise
-    return partial.replace(path)
-
-
-def verify(path: Path, checksum: str, source: object) -> None:
-    algorithm, _, expected = checksum.partition(":")
-    with path.open("rb") as stream:
-        found = hashlib.file_digest(stream, algorithm).hexdigest()
-    if found != expected:
-        raise AacError(f"{source}: wrong {algorithm} checksum: {found}, not {expected}. The file is not used")
+    partial.replace(path)
 
 
 def _fetch_rest(url: str, partial: Path, size: int) -> None:
+    """Append the bytes that a partial download lacks, or start it again if the server supports no ranges."""
     offset = partial.stat().st_size
     with get(url, offset) as response:
         if response.status_code == requests.codes.range_not_satisfiable:
@@ -115,8 +178,8 @@ def _fetch_rest(url: str, partial: Path, size: int) -> None:
                 bar.update(stream.write(chunk))
 
 
-def unpack(archive: Path, folder: Path) -> Path:
-    """Unpack a 7z, zip or tar.gz file as `folder`, which appears only when it is whole."""
+def _extract(archive: Path, folder: Path) -> None:
+    """Extract an archive into a scratch folder, and then rename that to `folder`."""
     import py7zr
 
     scratch = folder.with_name(f".{folder.name}.part")
@@ -135,7 +198,7 @@ def unpack(archive: Path, folder: Path) -> Path:
             with zipfile.ZipFile(archive) as zipped:  # it writes links as plain files
                 _check_members(archive, [(name, False) for name in zipped.namelist()])
                 zipped.extractall(scratch)
-        return scratch.replace(folder)
+        scratch.replace(folder)
     except (py7zr.exceptions.ArchiveError, zipfile.BadZipFile, tarfile.TarError, EOFError) as error:
         raise AacError(f"{archive}: cannot be unpacked ({first_line(error)}); delete it and run again") from error
     finally:
@@ -143,6 +206,7 @@ def unpack(archive: Path, folder: Path) -> Path:
 
 
 def _check_members(archive: Path, members: list[tuple[str, bool]]) -> None:
+    """Refuse an archive with a link or a path that could lead outside. A member is a name and whether it is a link."""
     for name, is_link in members:
         path = PurePosixPath(name.replace("\\", "/"))
         if is_link or path.is_absolute() or ".." in path.parts:
