@@ -1,18 +1,20 @@
-"""Models and data sets from a local path, or file by file from the Hugging Face hub.
+"""Finds a model or data set at a local path, or fetches it file by file from the Hugging Face hub.
 
-No repository is ever listed, since mirrors do not all serve that. A layout names the files instead.
-
-A tokenizer of transformers, which is never a blank one.
+A layout (see `hub_layouts`) names the files, since not every mirror can list a repository. Each file is compared once
+with the checksum that the hub names for it.
 """
 
+import hashlib
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from espnet2_aac.cache.entries import read_cached_bytes, user_cache, write_cached_bytes
+from espnet2_aac.cache.keys import digest
 from espnet2_aac.data.formats import parse_json
 from espnet2_aac.errors import AacError, first_line
 from espnet2_aac.pretrained import Asset
@@ -21,212 +23,303 @@ from espnet2_aac.progress import progress
 
 logger = logging.getLogger(__name__)
 
-
 _FILE_SUFFIXES = (".pt", ".pth", ".zip", ".json", ".ckpt", ".bin")
-_QUICK_SECONDS = 5  # for a question that a usable cache can do without
-
-
-def announce(what: str, size: int) -> None:
-    logger.info("Downloading %s (%s)", what, format_size(size) if size else "size unknown")
-
-
-def cache_dir() -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE)
-
-
-def format_size(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+_QUICK_SECONDS = 5  # how long the hub may take to answer if the cache may be complete already
 
 
 def fetch(source: str, layout: Layout, repo_type: str = "model", revision: str | None = None) -> Path:
-    """`source` if it exists, else the cache's folder for that hub id. Once fetched, it needs no network."""
+    """Return the local path of a model or data set, after downloading the files that the hub's cache lacks.
+
+    Once they are cached, it needs no network.
+
+    Args:
+        source: A local path, which is returned as it is, or an id on the hub.
+        layout: Picks the files that are needed.
+        repo_type: `model` or `dataset`.
+        revision: A branch, tag or commit; by default `main`.
+
+    Raises:
+        AacError: if a file cannot be fetched, or does not have the checksum that the hub names.
+    """
     if local := _local(source):
         return local
     with _explaining(source, repo_type):
         if cached := _from_cache(source, layout, repo_type, revision):
-            if cached.unsure:
-                _settle(source, layout, repo_type, cached.folder, tuple(cached.unsure))
+            if unknown := cached.unknown_files():
+                _complete(source, layout, repo_type, cached.folder, tuple(unknown.items()))
             return cached.folder
-        return _OnHub(source, repo_type, revision).download(layout)
+        return _HubFiles(source, repo_type, revision).download(layout)
 
 
 def revision_of(source: str, layout: Layout, revision: str | None) -> str | None:
-    """The commit that `fetch` gives. A local folder has none."""
+    """Return the commit of the files that `fetch` gives, or None for a local path."""
     return None if _local(source) else fetch(source, layout, revision=revision).name
 
 
-def is_here(source: str, layout: Layout, repo_type: str = "model") -> bool:
-    """Asks no server."""
-    return Path(source).expanduser().exists() or (_is_hub_id(source) and bool(_from_cache(source, layout, repo_type)))
+def is_here(source: str, layout: Layout) -> bool:
+    """Say whether a model is a local path or is in the hub's cache, without asking any server."""
+    return Path(source).expanduser().exists() or (_is_hub_id(source) and bool(_from_cache(source, layout, "model")))
 
 
 def hub_asset(source: str, layout: Layout, repo_type: str = "model", revision: str | None = None) -> Asset:
+    """Describe what `fetch` would download for these arguments, so that stage 1 can check and fetch it."""
+    from huggingface_hub import constants
+
     def missing_bytes() -> int:
         with _explaining(source, repo_type):
             if _local(source) or _from_cache(source, layout, repo_type, revision):
                 return 0
-            layout(files := _OnHub(source, repo_type, revision))
+            layout(files := _HubFiles(source, repo_type, revision))
             return max(1, files.missing_bytes)
 
-    return Asset(source, cache_dir(), missing_bytes, partial(fetch, source, layout, repo_type, revision))
+    return Asset(
+        source, Path(constants.HF_HUB_CACHE), missing_bytes, partial(fetch, source, layout, repo_type, revision)
+    )
 
 
-class _Lacking(Exception):
+def load_tokenizer(folder: Path, source: object) -> Any:
+    """Load a transformers tokenizer from a folder, without running any code from it.
+
+    Raises:
+        AacError: if the folder holds no tokenizer, or one without a vocabulary. The message names `source`.
+    """
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise AacError(f"{source}: not a tokenizer ({first_line(error)})") from error
+    require_vocabulary(tokenizer, source)
+    return tokenizer
+
+
+def require_vocabulary(tokenizer: Any, source: object) -> None:
+    """Refuse a tokenizer that knows no word, as transformers builds from a folder without a vocabulary file."""
+    if not any(map(str.isalnum, "".join(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()))):
+        raise AacError(f"{source}: its tokenizer has no vocabulary: a file such as tokenizer.json is missing")
+
+
+def announce(what: str, size: int) -> None:
+    """Log that a download of `size` bytes begins. A size of 0 means that it is unknown."""
+    logger.info("Downloading %s (%s)", what, format_size(size) if size else "size unknown")
+
+
+def format_size(size: float) -> str:
+    """Format a number of bytes as MB or GB."""
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+class _MissingFile(Exception):
     """A file that the layout needs is not there."""
 
 
-class _Repository(Selection):
-    def __init__(self, source: str, repo_type: str, commit: str | None = None) -> None:
+class _CachedFiles(Selection):
+    """The files that a layout picks from the hub's cache, without asking any server."""
+
+    def __init__(self, source: str, repo_type: str, commit: str | None) -> None:
         self._source, self._repo_type, self._commit = source, repo_type, commit
+        self._picked: list[str] = []
+        self._absent: dict[str, bool] = {}  # optional files that were not found, and whether they are usual
+
+    @property
+    def folder(self) -> Path:
+        """The cache's folder that holds the picked files. It is named after their commit."""
+        return self._path(self._picked[0]).parents[self._picked[0].count("/")]
 
     def need(self, *choices: Choice, folder: str = "") -> Choice:
         for choice in choices:
             names = [_join(folder, name) for name in ([choice] if isinstance(choice, str) else choice)]
             if all(map(self._has, names)):
-                self._pick(names)
+                self._picked += names
                 return choice
         wanted = (choice if isinstance(choice, str) else " with ".join(choice) for choice in choices)
-        raise _Lacking(f"it has no {_join(folder, ' or '.join(wanted))}")
+        raise _MissingFile(f"it has no {_join(folder, ' or '.join(wanted))}")
+
+    def optional(self, *choices: str, folder: str = "", usual: bool = False) -> None:
+        try:
+            self.need(*choices, folder=folder)
+        except _MissingFile:
+            self._absent[_join(folder, choices[0])] = usual
 
     def read(self, name: str, folder: str = "") -> Any:
         self.need(name, folder=folder)
         path = self._path(_join(folder, name))
         return parse_json(path.read_bytes(), path)
 
+    def unknown_files(self) -> dict[str, bool]:
+        """Return the optional files that are not cached and that the hub was never asked for, and if each is usual."""
+        return {
+            name: usual
+            for name, usual in self._absent.items()
+            if self._look_up(name) is None and not read_cached_bytes(*self._absence_record(name))
+        }
+
+    def _absence_record(self, name: str) -> tuple[Path, str, str]:
+        """Return the cache entry that says that this commit has no such file.
+
+        The hub's client records that only if the 404 names its commit, which a mirror's may not. The entry lies in
+        HF_HOME, so that it is copied with the models.
+        """
+        from huggingface_hub import constants
+
+        return Path(constants.HF_ASSETS_CACHE, "espnet2_aac"), digest(self._source, self.folder.name, name), ""
+
     def _look_up(self, name: str) -> object:
-        """The cached file's path, None if the cache knows nothing, or else a sign that the hub has no such file."""
+        """Return a file's path in the cache as text, None if it is unknown, or a marker if the hub has no such file."""
         from huggingface_hub import try_to_load_from_cache
 
         return try_to_load_from_cache(self._source, name, revision=self._commit, repo_type=self._repo_type)
 
+    def _is_cached(self, name: str) -> bool:
+        """Say whether the cache has a file with the right bytes. One with wrong bytes is moved aside."""
+        if not isinstance(found := self._look_up(name), str):
+            return False
+        path = Path(found)
+        if not path.is_symlink() or _has_checksum(path, path.readlink().name):  # a blob is named by its checksum
+            return True
+        blob = path.resolve()
+        aside = blob.replace(f"{blob}.wrong-{blob.stat().st_mtime_ns}")  # not deleted: a person may have edited it
+        logger.warning("%s: the cached %s has the wrong checksum, so it was moved to %s", self._source, name, aside)
+        return False
+
     def _has(self, name: str) -> bool:
-        return isinstance(self._look_up(name), str)
+        """Say whether a layout can pick this file."""
+        return self._is_cached(name)
 
     def _path(self, name: str) -> Path:
+        """Return the local path of a picked file."""
         return Path(str(self._look_up(name)))
 
-    def _pick(self, names: list[str]) -> None:
-        self._picked = names[0]
 
-    @property
-    def folder(self) -> Path:
-        return self._path(self._picked).parents[self._picked.count("/")]
+class _HubFiles(_CachedFiles):
+    """The files that a layout picks from a repository on the hub. `seconds` limits the wait for each answer."""
 
-
-class _InCache(_Repository):
-    def __init__(self, source: str, repo_type: str, commit: str | None) -> None:
-        super().__init__(source, repo_type, commit)
-        self.unsure: list[str] = []  # optional files that the hub was never asked for
-
-    def optional(self, *choices: str, folder: str = "") -> None:
-        found = {name: self._look_up(_join(folder, name)) for name in choices}
-        if None in found.values() and not any(isinstance(path, str) for path in found.values()):
-            self.unsure.append(_join(folder, choices[0]))
-
-
-class _OnHub(_Repository):
-    def __init__(self, source: str, repo_type: str, commit: str | None = None, seconds: float | None = None) -> None:
+    def __init__(self, source: str, repo_type: str, commit: str | None, seconds: float | None = None) -> None:
         super().__init__(source, repo_type, commit)
         self._seconds = seconds
-        self._sizes: dict[str, int | None] = {}  # None: the hub has no such file
-        self._wanted: dict[str, int] = {}
-        self._absent: list[str] = []
+        self._metadata: dict[str, Any] = {}  # None if the hub has no such file
 
     @property
     def missing_bytes(self) -> int:
-        return sum(size for name, size in self._wanted.items() if not isinstance(self._look_up(name), str))
-
-    def optional(self, *choices: str, folder: str = "") -> None:
-        try:
-            self.need(*choices, folder=folder)
-        except _Lacking:
-            self._absent += [_join(folder, name) for name in choices]
+        """The size of the picked files that are not cached."""
+        return sum(self._metadata[name].size or 0 for name in set(self._picked) if not self._is_cached(name))
 
     def download(self, layout: Layout) -> Path:
+        """Download the layout's files into the cache, and return their folder."""
         layout(self)
         if size := self.missing_bytes:
             announce(self._source, size)
         # The largest file is one that is needed. It comes last, so that a broken download never looks whole.
-        for name in sorted(self._wanted, key=self._wanted.__getitem__):
+        for name in sorted(self._picked, key=lambda name: self._metadata[name].size or 0):
             self._path(name)
-        # The hub's client keeps these marks itself, but only where a 404 names its commit, as a mirror's may not.
-        with suppress(OSError):  # a cache may be read-only
-            for name in self._absent:
-                mark = self.folder.parents[1] / ".no_exist" / self.folder.name / name
-                mark.parent.mkdir(parents=True, exist_ok=True)
-                mark.touch()
+        for name in self._absent:
+            write_cached_bytes(*self._absence_record(name), b"absent")
         return self.folder
 
     def _has(self, name: str) -> bool:
-        if name not in self._sizes:
-            self._sizes[name] = self._ask(name)
-        return self._sizes[name] is not None
+        if name not in self._metadata:
+            self._metadata[name] = self._ask(name)
+        return self._metadata[name] is not None
 
-    def _ask(self, name: str, patiently: bool = False) -> int | None:
+    def _ask(self, name: str, retry: bool = False) -> Any:
+        """Ask the hub for a file's size and checksum. Return None if it has no such file."""
         import huggingface_hub as hub
         from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
 
         url = hub.hf_hub_url(self._source, name, repo_type=self._repo_type, revision=self._commit)
         seconds = self._seconds or hub.constants.HF_HUB_ETAG_TIMEOUT
         try:
-            return hub.get_hf_file_metadata(url, timeout=seconds, retry_on_errors=patiently).size or 0
+            return hub.get_hf_file_metadata(url, timeout=seconds, retry_on_errors=retry)
         except (RepositoryNotFoundError, RevisionNotFoundError):
             raise
         except HfHubHTTPError as error:
             status = error.response.status_code
             if status == 404:
                 return None
-            # A busy hub is waited for. One that cannot be reached is not, which the client's patience would include.
-            if (status == 429 or status >= 500) and not (patiently or self._seconds):
-                return self._ask(name, patiently=True)
+            # Only a busy hub is waited for. The client's retries would also wait for one that cannot be reached.
+            if (status == 429 or status >= 500) and not (retry or self._seconds):
+                return self._ask(name, retry=True)
             raise
 
-    def _pick(self, names: list[str]) -> None:
-        super()._pick(names)
-        self._wanted |= {name: self._sizes[name] or 0 for name in names}
-
     def _path(self, name: str) -> Path:
+        """Download a file unless it is cached, check it, and return its path."""
         from huggingface_hub import hf_hub_download
 
         def bar(**options: Any) -> Any:
             shown = {key: options[key] for key in ("total", "initial") if key in options}
             return progress(None, PurePosixPath(name).name, unit="B", unit_scale=True, **shown)
 
+        self._is_cached(name)  # moves wrong bytes aside, which the client would take for the file
         options: dict[str, Any] = {"repo_type": self._repo_type, "revision": self._commit, "tqdm_class": bar}
         path = Path(hf_hub_download(self._source, name, **options))
         self._commit = path.parents[name.count("/")].name  # every file is of the first one's commit
+        if not _has_checksum(path, self._metadata[name].etag or ""):
+            path.resolve().unlink(missing_ok=True)
+            raise AacError(
+                f"{self._source}: the download of {name} does not have the checksum that the hub names, so it was "
+                "deleted. Run again; if that fails too, check your proxy and HF_ENDPOINT"
+            )
         return path
 
 
-def _from_cache(source: str, layout: Layout, repo_type: str, revision: str | None = None) -> _InCache | None:
+def _has_checksum(path: Path, etag: str) -> bool:
+    """Say whether a file has the checksum that the hub gave as its ETag. An ETag that is no checksum passes.
+
+    That is the SHA-256 of a large file and git's SHA-1 of a small one; some mirrors give a plain SHA-1. A file that
+    passed is not read again until its size or times change.
+    """
+    stat = path.stat()
+    entry = user_cache("verified"), digest(path.resolve(), etag, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns), ""
+    if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", etag) or read_cached_bytes(*entry):
+        return True
+    git_sha1 = partial(hashlib.sha1, b"blob %d\0" % stat.st_size)
+    for algorithm in [hashlib.sha256] if len(etag) == 64 else [git_sha1, hashlib.sha1]:
+        with path.open("rb") as stream:
+            if hashlib.file_digest(stream, algorithm).hexdigest() == etag:
+                write_cached_bytes(*entry, b"verified")
+                return True
+    return False
+
+
+def _from_cache(source: str, layout: Layout, repo_type: str, revision: str | None = None) -> _CachedFiles | None:
+    """Pick a layout's files from the cache, or return None if one that it needs is not there."""
     try:
-        layout(files := _InCache(source, repo_type, revision))
-    except _Lacking:
+        layout(files := _CachedFiles(source, repo_type, revision))
+    except _MissingFile:
         return None
     return files
 
 
 @cache  # once a process
-def _settle(source: str, layout: Layout, repo_type: str, folder: Path, unsure: tuple[str, ...]) -> None:
-    """Completes a cache that another program filled. It has all that is needed, so the hub may stay silent."""
+def _complete(source: str, layout: Layout, repo_type: str, folder: Path, unknown: tuple[tuple[str, bool], ...]) -> None:
+    """Fetch the optional files that a cache lacks because another program filled it.
+
+    If the hub does not answer, the cache is refused when it lacks a usual file, and is used otherwise.
+    """
     try:
-        _OnHub(source, repo_type, folder.name, _QUICK_SECONDS).download(layout)
+        _HubFiles(source, repo_type, folder.name, _QUICK_SECONDS).download(layout)
+    except AacError:
+        raise
     except Exception as error:  # as in _explaining
+        if lacking := [name for name, usual in unknown if usual]:
+            raise AacError(
+                f"{source}: the cached copy lacks {' and '.join(lacking)}, and the hub could not be asked "
+                f"({_cause(error)}). Run once with the network; or, if the hub has no such file, name {folder}"
+            ) from error
         logger.warning(
-            "%s: using the cached files. If the hub also has %s, they are incomplete; it could not be asked (%s)",
-            *(source, " or ".join(unsure), _cause(error)),
+            "%s: using the cached files. The hub could not be asked whether it also has %s (%s)",
+            *(source, " or ".join(name for name, _ in unknown), _cause(error)),
         )
 
 
 @contextmanager
 def _explaining(source: str, repo_type: str) -> Iterator[None]:
+    """Turn a failure to get `source` from the hub into an `AacError` that says what the user can do."""
     try:
         yield
     except AacError:
         raise
-    except _Lacking as error:
+    except _MissingFile as error:
         raise AacError(f"{source}: not the kind of {repo_type} that is needed here: {error}") from error
     except Exception as error:  # the hub's own errors and those of its HTTP client share no base class
         if isinstance(error, OSError) and error.errno:
@@ -239,6 +332,7 @@ def _explaining(source: str, repo_type: str) -> Iterator[None]:
 
 
 def _cause(error: Exception) -> str:
+    """Summarise an error of the hub's client in a few words."""
     from huggingface_hub.errors import OfflineModeIsEnabled
 
     if isinstance(error, OfflineModeIsEnabled):
@@ -247,6 +341,7 @@ def _cause(error: Exception) -> str:
 
 
 def _local(source: str) -> Path | None:
+    """Return `source` as a path if it exists, or None if it may be an id on the hub. Refuse anything else."""
     if (path := Path(source).expanduser()).exists():
         return path
     if not _is_hub_id(source):
@@ -255,25 +350,10 @@ def _local(source: str) -> Path | None:
 
 
 def _join(folder: str, name: str) -> str:
+    """Join a folder and a file name as a path within a repository."""
     return str(PurePosixPath(folder, name))
 
 
 def _is_hub_id(source: str) -> bool:
+    """Say whether `source` has the form of an id on the hub, rather than of a file's name."""
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)) and not source.endswith(_FILE_SUFFIXES)
-
-
-def load_tokenizer(folder: Path, source: object) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise AacError(f"{source}: not a tokenizer ({first_line(error)})") from error
-    require_vocabulary(tokenizer, source)
-    return tokenizer
-
-
-def require_vocabulary(tokenizer: Any, source: object) -> None:
-    """From a folder with a config and no vocabulary, transformers builds a tokenizer that knows no word."""
-    if not any(map(str.isalnum, "".join(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()))):
-        raise AacError(f"{source}: its tokenizer has no vocabulary: a file such as tokenizer.json is missing")

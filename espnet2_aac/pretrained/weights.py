@@ -1,7 +1,4 @@
-"""Weights from files, without running code and without leaving any tensor to chance.
-
-Building a module whose weights are about to be loaded, without first drawing random ones.
-"""
+"""Reads and writes weights without running any code from a file, and loads them only if every tensor fits."""
 
 from collections.abc import Mapping, Sized
 from contextlib import AbstractContextManager, nullcontext
@@ -18,8 +15,15 @@ from espnet2_aac.errors import AacError, listing
 
 type State = dict[str, Tensor]
 
+_DRAWS = {"normal_", "uniform_", "kaiming_uniform_"}  # by name, since transformers wraps those of `nn.init`
+
 
 def load_torch_file(path: Path) -> dict[str, Any]:
+    """Read a dict that `torch.save` wrote, onto the CPU.
+
+    Raises:
+        AacError: if the file is missing or damaged, or holds objects whose loading could run code.
+    """
     if not path.is_file():
         raise AacError(f"{path}: no such file")
     try:
@@ -35,7 +39,11 @@ def load_torch_file(path: Path) -> dict[str, Any]:
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
-    """One that our training wrote, checked against its checksums."""
+    """Read a checkpoint of our training, after verifying the checksums of its zip, which PyTorch ignores.
+
+    Raises:
+        AacError: if the file is missing or damaged.
+    """
     if path.is_file() and not is_whole_zip(path):
         raise AacError(
             f"{path}: damaged or cut off. Restore it from a backup, or delete {path.parent} to train that phase again"
@@ -44,10 +52,12 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def state_to_bytes(state: Mapping[str, Tensor]) -> bytes:
+    """Serialise named tensors in the safetensors format."""
     return safetensors.torch.save({key: value.detach().cpu().contiguous().clone() for key, value in state.items()})
 
 
 def state_from_bytes(data: bytes, where: object) -> State:
+    """Read named tensors from bytes in the safetensors format. An error names `where`."""
     try:
         return safetensors.torch.load(data)
     except safetensors.SafetensorError as error:
@@ -55,35 +65,37 @@ def state_from_bytes(data: bytes, where: object) -> State:
 
 
 def with_prefix(state: Mapping[str, Tensor], prefix: str) -> State:
-    """The entries under `prefix`, without it."""
+    """Return the tensors whose names begin with `prefix`, with that prefix removed."""
     return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
 
 
 def load_strictly(module: nn.Module, state: Mapping[str, Tensor], where: object) -> None:
+    """Load weights into a module, or refuse them as `require_fit` does."""
     require_fit(module.state_dict(), state, where)
     module.load_state_dict(state)
 
 
-def require_fit(own: Mapping[str, Tensor], state: Mapping[str, Tensor], where: object) -> None:
+def require_fit(expected: Mapping[str, Tensor], state: Mapping[str, Tensor], where: object) -> None:
+    """Refuse `state` unless it has exactly the names and shapes of `expected`. The error names `where`."""
     misfits = [
-        f"{key} is {tuple(getattr(state[key], 'shape', ()))}, not {tuple(own[key].shape)}"
-        for key in own
-        if key in state and getattr(state[key], "shape", None) != own[key].shape
+        f"{key} is {tuple(getattr(state[key], 'shape', ()))}, not {tuple(expected[key].shape)}"
+        for key in expected
+        if key in state and getattr(state[key], "shape", None) != expected[key].shape
     ]
     problems = {
-        "missing": [key for key in own if key not in state],
-        "unexpected": [key for key in state if key not in own],
+        "missing": [key for key in expected if key not in state],
+        "unexpected": [key for key in state if key not in expected],
         "of another shape": misfits,
     }
     if found := [f"{kind}: {listing(keys, 3)}" for kind, keys in problems.items() if keys]:
         raise AacError(f"{where}: the weights do not fit the model. Tensors " + "; ".join(found))
 
 
-_DRAWS = {"normal_", "uniform_", "kaiming_uniform_"}  # by name, since transformers wraps those of `nn.init`
-
-
 class BlankParameters(TorchFunctionMode):
-    """In the thread that enters it, a parameter that would be filled at random is zero. Other tensors are drawn."""
+    """Makes new modules start with zeros in place of random parameters, which saves time if weights are loaded next.
+
+    It applies only to the thread that enters it. Tensors other than parameters are still drawn at random.
+    """
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -96,5 +108,8 @@ class BlankParameters(TorchFunctionMode):
 
 
 def blank_unless(plug_ins: Sized) -> AbstractContextManager[Any]:
-    """A plug-in may keep something of its random start that it does not store."""
+    """Return a context that skips the random initialisation of parameters, unless the model has plug-ins.
+
+    A plug-in may rely on random values that it does not store.
+    """
     return nullcontext() if plug_ins else BlankParameters()

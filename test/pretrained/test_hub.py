@@ -1,5 +1,6 @@
 """Fetching from a hub that lists nothing, into empty and half-filled caches."""
 
+import hashlib
 import json
 import shutil
 import subprocess
@@ -45,6 +46,7 @@ def hub(models, tmp_path, monkeypatch, caplog):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         hub.address = address
         yield hub
@@ -60,6 +62,7 @@ def cache_as_another_program_would(hub, repo, name=None, but=()):
             hf_hub_download(name or repo, str(path.relative_to(hub.repos[repo])))
 
 
+@pytest.mark.slow
 def test_caption_fetches_a_release_its_embedder_and_the_detectors_parts_and_then_needs_no_hub(shared, models, tmp_path):
     detector, repos = models
     bart = stand_ins.write_tokenizer(tmp_path / "bart", [f"w{index}" for index in range(4, 50265)])
@@ -147,12 +150,53 @@ def test_offline_a_cache_without_the_vocabulary_is_refused(hub, monkeypatch):
         embed(EMBEDDER)
 
 
-@pytest.mark.parametrize("offline", [False, True])
-def test_a_cache_that_may_lack_settings_is_completed_or_else_used_with_a_warning(hub, monkeypatch, caplog, offline):
-    cache_as_another_program_would(hub, EMBEDDER, but=["sentence_bert_config.json"])
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
-    assert (fetch(EMBEDDER, SENTENCE) / "sentence_bert_config.json").exists() != offline
-    assert ("sentence_bert_config.json" in caplog.text) == offline
+@pytest.mark.parametrize("name", ["sentence_bert_config.json", "tokenizer_config.json"])
+def test_a_cache_that_lacks_settings_is_completed_or_else_refused(hub, monkeypatch, name):
+    cache_as_another_program_would(hub, EMBEDDER, but=[name])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(AacError, match=f"lacks {name}"):
+        fetch(EMBEDDER, SENTENCE)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert (fetch(EMBEDDER, SENTENCE) / name).exists()
+
+
+def test_offline_a_whole_cache_of_another_program_is_used(hub, monkeypatch, caplog):
+    cache_as_another_program_would(hub, EMBEDDER)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    np.testing.assert_array_equal(embed(EMBEDDER), embed(hub.repos[EMBEDDER]))
+    assert "added_tokens.json" in caplog.text  # nothing in the cache says that the hub has none
+
+
+@pytest.mark.parametrize("symlinks", [True, False])
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer_config.json"])
+def test_a_download_with_the_wrong_bytes_is_refused_and_not_cached(hub, monkeypatch, name, symlinks):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", not symlinks)
+    hub.corrupt = {name}
+    with pytest.raises(AacError, match=f"{name} .*checksum"):
+        fetch(EMBEDDER, SENTENCE)
+    assert not is_here(EMBEDDER, SENTENCE)
+    hub.corrupt = set()
+    assert (fetch(EMBEDDER, SENTENCE) / name).read_bytes() == (hub.repos[EMBEDDER] / name).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer_config.json"])
+def test_wrong_bytes_that_another_program_cached_are_fetched_again(hub, name):
+    hub.corrupt = {name}
+    cache_as_another_program_would(hub, EMBEDDER)
+    hub.corrupt = set()
+    assert (fetch(EMBEDDER, SENTENCE) / name).read_bytes() == (hub.repos[EMBEDDER] / name).read_bytes()
+
+
+def test_a_cached_file_is_hashed_again_only_once_it_has_changed(hub, monkeypatch):
+    weights = fetch(EMBEDDER, SENTENCE) / "model.safetensors"
+    with monkeypatch.context() as patch:
+        patch.delattr(hashlib, "file_digest")
+        fetch(EMBEDDER, SENTENCE)
+    weights.write_bytes(b"edited")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(AacError, match="HF_HUB_OFFLINE"):
+        fetch(EMBEDDER, SENTENCE)
+    assert [path.read_bytes() for path in weights.parents[2].glob("blobs/*.wrong*")] == [b"edited"]
 
 
 def test_a_folder_without_the_vocabulary_gives_no_blank_tokenizer(models, tmp_path):

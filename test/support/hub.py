@@ -23,6 +23,7 @@ class Hub:
         self.repos, self.moved = repos, dict(moved)
         self.requests = []  # each one's method and path
         self.fail = lambda method, name: None  # a status to answer with instead
+        self.corrupt = set()  # the names of files whose last byte is sent wrong
 
     @property
     def downloaded(self):
@@ -44,14 +45,17 @@ class Hub:
         if revision not in ("main", commit) or not (file := self.repos[repo] / name).is_file():
             return handler.send(404, b"")
         data = file.read_bytes()
-        return handler.send(200, data, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'})
+        # The hub names a small file by git's hash of it, and a large one by its SHA-256.
+        checksum = hashlib.sha1(b"blob %d\0" % len(data) + data) if name.endswith(".json") else hashlib.sha256(data)
+        sent = data[:-1] + bytes([data[-1] ^ 1]) if name in self.corrupt else data
+        return handler.send(200, sent, {"X-Repo-Commit": commit, "ETag": f'"{checksum.hexdigest()}"'})
 
 
 def environment(address, home):
     """The variables of a user whose hub is at `address`, and whose caches are in `home`. None unsets one."""
     unset = "HF_HUB_OFFLINE", "HF_HUB_DISABLE_XET", "HF_HUB_CACHE", "HF_HUB_ETAG_TIMEOUT", "HF_TOKEN"
-    ours = {"HF_ENDPOINT": address, "HF_HOME": str(home / "hub"), "FENSE_DATA": str(home / "fense")}
-    return dict.fromkeys(unset) | ours
+    variables = {"HF_ENDPOINT": address, "HF_HOME": str(home / "hub"), "FENSE_DATA": str(home / "fense")}
+    return dict.fromkeys(unset) | variables
 
 
 def write_tokenizer(folder, words, end_token=False):
