@@ -10,25 +10,25 @@ from espnet2_aac.config.validation import build
 from espnet2_aac.mixup.prompt import LlmSettings
 
 _LLM_OPTIONS = {
-    "prompt": (str, "the captions follow it, or replace {caption1} and {caption2} (default: the paper's)"),
-    "temperature": (float, "by default none is sent, as reasoning models need"),
-    "max_tokens": (int, "of a reply, thinking included (default: %(default)s)"),
-    "concurrency": (int, "requests at a time (default: %(default)s)"),
-    "max_rejected_share": (float, "stop once more replies than this are rejected (default: %(default)s)"),
-    "timeout": (float, "seconds for one request (default: %(default)s)"),
-    "patience": (float, "seconds to wait out a failing server (default: %(default)s)"),
+    "prompt": (str, "instruction for the LLM; the two captions follow it or replace {caption1} and {caption2}"),
+    "temperature": (float, "sampling temperature; by default none is sent, since reasoning models refuse one"),
+    "max_tokens": (int, "most tokens in one reply, thinking included (default: %(default)s)"),
+    "concurrency": (int, "number of requests to send at a time (default: %(default)s)"),
+    "max_rejected_share": (float, "stop once a larger share of the replies is rejected (default: %(default)s)"),
+    "timeout": (float, "seconds to wait for one reply before asking again (default: %(default)s)"),
+    "patience": (float, "seconds to keep trying a failing server before giving up (default: %(default)s)"),
 }
 
 
 @command()
 def main(words: Sequence[str] | None = None) -> None:
     parser = new_parser("generate-mixups", __doc__)
-    parser.add_argument("data_dir", type=Path, metavar="DATA_DIR", help="of the training clips")
-    parser.add_argument("output", type=Path, metavar="OUT.jsonl", help="extended if it exists")
-    parser.add_argument("--model", required=True, metavar="NAME", help="as the server knows it")
-    parser.add_argument("--count", type=int, required=True, metavar="N", help="accepted captions in all")
-    parser.add_argument("--seed", type=int, default=0, help="of the pairs (default: 0)")
-    parser.add_argument("--no-fluency", action="store_true", help="do without FENSE's detector")
+    parser.add_argument("data_dir", type=Path, metavar="DATA_DIR", help="data directory of the clips to mix")
+    parser.add_argument("output", type=Path, metavar="OUT.jsonl", help="file of mix-ups to write or extend")
+    parser.add_argument("--model", required=True, metavar="NAME", help="name of the LLM on the server")
+    parser.add_argument("--count", type=int, required=True, metavar="N", help="number of mix-ups to end with")
+    parser.add_argument("--seed", type=int, default=0, help="seed for drawing the pairs of clips (default: 0)")
+    parser.add_argument("--no-fluency", action="store_true", help="do not check the replies' fluency")
     parser.add_argument("--dry-run", action="store_true", help="show the cost and a few prompts; send nothing")
     for name, (kind, purpose) in _LLM_OPTIONS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, default=getattr(LlmSettings, name), help=purpose)

@@ -1,1 +1,1 @@
-"""ChatGPT mix-up augmentation: pairs of clips, their joint captions, and their mixed audio."""
+"""Makes the paper's ChatGPT mix-ups: pairs of clips, their joint captions, and their mixed audio."""

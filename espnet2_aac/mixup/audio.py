@@ -1,4 +1,4 @@
-"""Mixing two waveforms, as WavLM does."""
+"""Mixes two waveforms, as WavLM does."""
 
 import numpy as np
 

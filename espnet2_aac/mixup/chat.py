@@ -1,8 +1,9 @@
-"""Chat completions from OpenAI or a compatible server: waiting out what passes, stopping for what does not."""
+"""Gets chat completions from OpenAI or a compatible server. It retries temporary failures and stops at lasting ones."""
 
 import logging
 import os
 import random
+import re
 import threading
 import time
 from typing import Any
@@ -10,12 +11,12 @@ from typing import Any
 import openai
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.mixup.prompt import LlmSettings
-from espnet2_aac.mixup.replies import Reply
+from espnet2_aac.mixup.prompt import LlmSettings, Reply
 
 logger = logging.getLogger(__name__)
 
-_PASSING_STATUSES = (408, 409, 429)
+_TEMPORARY_STATUSES = (408, 409, 429)
+_BILLING_ERROR = re.compile("insufficient_quota|credit_balance|(usage|spend)_limit|billing")  # most come as a 429
 _FIRST_CONTACT_SECONDS = 3  # an address that has never answered is more likely wrong than busy
 _LONGEST_PAUSE_SECONDS = 30
 
@@ -25,6 +26,11 @@ class Stopped(Exception):
 
 
 def api_key() -> str:
+    """Return the API key from the environment. A server named in OPENAI_BASE_URL needs none.
+
+    Raises:
+        AacError: if neither a key nor a server is set, or the key is malformed.
+    """
     key = os.environ.get("OPENAI_API_KEY", "").strip()
     if not key and not os.environ.get("OPENAI_BASE_URL"):
         raise AacError("set OPENAI_API_KEY for OpenAI, or OPENAI_BASE_URL for a server of your own")
@@ -34,7 +40,7 @@ def api_key() -> str:
 
 
 class Chat:
-    """Safe to call from many threads."""
+    """A client for one model that many threads may share. Setting `stop` ends their retries."""
 
     def __init__(self, settings: LlmSettings) -> None:
         self._settings, self._key = settings, api_key()
@@ -53,6 +59,12 @@ class Chat:
         self.stop = threading.Event()
 
     def complete(self, prompt: str) -> Reply:
+        """Send a prompt and return the reply, retrying while the server is busy or cannot be reached.
+
+        Raises:
+            AacError: if waiting cannot help, as with a wrong key or an empty account, or has lasted too long.
+            Stopped: if `stop` was set before a reply came.
+        """
         pause = 0.25
         while not self.stop.is_set():
             cap_name, wait = self._cap_name, pause * random.uniform(1, 1.5)
@@ -65,12 +77,12 @@ class Chat:
                     continue
                 if error.code in ("content_filter", "content_policy_violation", "invalid_prompt"):
                     return Reply(None, "content_filter", None, self._settings.model, {})
-                self._stop_unless_passing(error)
+                self._raise_if_permanent(error)
                 trouble, wait = f"answers with status {error.status_code}", max(wait, _retry_after(error))
             except openai.APITimeoutError:
                 trouble = f"takes over {self._settings.timeout:g} s (--timeout)"
             except openai.APIConnectionError:
-                if not self._has_answered and self._silence() > _FIRST_CONTACT_SECONDS:
+                if not self._has_answered and self._seconds_failing() > _FIRST_CONTACT_SECONDS:
                     raise AacError(f"no server answers at {self._address}; check OPENAI_BASE_URL") from None
                 trouble = "cannot be reached"
             self._wait(wait, trouble)
@@ -78,6 +90,7 @@ class Chat:
         raise Stopped
 
     def _request(self, prompt: str, cap_name: str) -> Reply:
+        """Send one request. `cap_name` is the server's name for the limit on tokens."""
         options: dict[str, Any] = {cap_name: self._settings.max_tokens}
         if self._settings.temperature is not None:
             options["temperature"] = self._settings.temperature
@@ -101,12 +114,13 @@ class Chat:
             usage={name: count for name, count in usage.items() if count is not None},
         )
 
-    def _stop_unless_passing(self, error: openai.APIStatusError) -> None:
+    def _raise_if_permanent(self, error: openai.APIStatusError) -> None:
+        """Raise an `AacError` with advice if trying the request again cannot help."""
         status = error.status_code
         said = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
-        if status == 402 or "insufficient_quota" in (error.type, error.code):
-            advice = "the account has no credit left; add some and run again"
-        elif status in _PASSING_STATUSES or status >= 500:
+        if status == 402 or _BILLING_ERROR.search(f"{error.type} {error.code}"):
+            advice = "the account has no credit left or has reached its spending limit; mend that and run again"
+        elif status in _TEMPORARY_STATUSES or status >= 500:
             return
         elif status in (401, 403) and error.code != "model_not_found":
             advice, said = "the key is refused; check OPENAI_API_KEY", f"status {status}"  # it quotes the key
@@ -117,7 +131,8 @@ class Chat:
         raise AacError(f"{self._address}: {advice} (the server says: {self._without_key(str(said))[:300]})") from None
 
     def _wait(self, seconds: float, trouble: str) -> None:
-        if self._silence() + seconds > self._settings.patience:
+        """Pause before the next try, or give up if the server has been failing for longer than `patience`."""
+        if self._seconds_failing() + seconds > self._settings.patience:
             raise AacError(
                 f"{self._address} {trouble}, with no reply in {self._settings.patience:g} s (--patience). "
                 "Every reply so far is kept; run again to go on"
@@ -127,22 +142,25 @@ class Chat:
             logger.warning("%s %s; waiting", self._address, trouble)
         self.stop.wait(seconds)
 
-    def _silence(self) -> float:
-        """Seconds since the first failure that no reply has followed."""
+    def _seconds_failing(self) -> float:
+        """Return the seconds since the first failure that no reply has followed."""
         self._trouble_since = since = self._trouble_since or time.monotonic()
         return time.monotonic() - since
 
     def _without_key(self, text: str) -> str:
+        """Hide the API key in text that will be shown or stored."""
         # A local server's dummy key may be an ordinary word.
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
 
 def _refuses_max_tokens(error: openai.APIStatusError) -> bool:
+    """Say whether the server refused the parameter `max_tokens`, as OpenAI's reasoning models do."""
     unsupported = error.code == "unsupported_parameter" or "unsupported" in error.message.lower()
     return unsupported and "max_tokens" in f"{error.param} {error.message}"
 
 
 def _retry_after(error: openai.APIStatusError) -> float:
+    """Return the seconds that the server's Retry-After header asks for, or 0."""
     try:
         return float(error.response.headers.get("retry-after", 0))
     except ValueError:  # a date

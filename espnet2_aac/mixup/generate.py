@@ -1,7 +1,4 @@
-"""Asking an LLM for mix-up captions until enough are accepted.
-
-One run of the LLM generator, from a data directory to a file of mix-ups.
-"""
+"""Asks an LLM for mix-up captions of a data directory until enough of them are accepted."""
 
 import itertools
 import logging
@@ -18,42 +15,58 @@ from espnet2_aac.errors import AacError, listing
 from espnet2_aac.mixup.chat import Chat
 from espnet2_aac.mixup.journal import Journal
 from espnet2_aac.mixup.pairs import Pair, Pairs
-from espnet2_aac.mixup.prompt import LlmSettings, fill_prompt
-from espnet2_aac.mixup.replies import MAX_WORDS, Reply, judge_reply
+from espnet2_aac.mixup.prompt import MAX_WORDS, LlmSettings, Reply, fill_prompt, judge_reply
 from espnet2_aac.progress import progress
 from espnet2_aac.text_models.fluency import FluencyDetector
 
 logger = logging.getLogger(__name__)
-
 
 _REPLIES_BEFORE_GIVING_UP = 40  # fewer would stop good runs by chance
 _CHARACTERS_PER_TOKEN = 4
 _CHAT_OVERHEAD_TOKENS = 8
 
 
-def settings_key(settings: LlmSettings) -> str:
-    """Replies with the same key count towards one rejected share."""
-    return digest(settings.model, settings.prompt, settings.temperature, settings.max_tokens)
+def generate_mixups(
+    data_dir: Path, output: Path, count: int, seed: int, settings: LlmSettings, detector: str | None
+) -> Journal:
+    """Ask an LLM for mix-up captions until `output` holds `count` accepted ones.
+
+    Args:
+        data_dir: The clips to mix.
+        output: The file of mix-ups, which is extended if it exists.
+        count: The number of mix-ups to end with.
+        seed: The seed for drawing pairs of clips.
+        settings: The model, the prompt and the limits.
+        detector: The name of the fluency detector, or None to leave fluency unchecked.
+
+    Returns:
+        The journal, with every accepted and rejected reply.
+
+    Raises:
+        AacError: if `output` is some other file, the server fails for good, or too many replies are rejected.
+    """
+    pairs, journal = _open(data_dir, output, count, seed)
+    logger.info(_estimate(pairs, journal, count, settings))
+    if any(record["settings"] != _settings_key(settings) for record in journal.accepted):
+        logger.warning("%s holds mix-ups from another model, prompt or setting; they are kept", output)
+    if len(journal.accepted) < count:
+        chat = Chat(settings)
+        is_fluent = FluencyDetector(detector) if detector else None
+        with journal:
+            _Generator(journal, settings, chat, is_fluent).run(pairs, count)
+    return journal
 
 
-def unasked_pairs(pairs: Pairs, journal: Journal) -> Iterator[Pair]:
-    asked = {record["id"] for record in journal.accepted + journal.rejected} | journal.unjudged.keys()
-    return (pair for pair in pairs if pair.id not in asked)
-
-
-def estimate(pairs: Pairs, journal: Journal, count: int, settings: LlmSettings) -> str:
-    """What the rest of the run takes, in words."""
-    requests = max(0, count - len(journal.accepted) - len(journal.unjudged))
-    prompts = [fill_prompt(settings.prompt, pair.captions) for pair in itertools.islice(pairs, 200)]
-    per_prompt = sum(map(len, prompts)) / len(prompts) / _CHARACTERS_PER_TOKEN + _CHAT_OVERHEAD_TOKENS
-    return (
-        f"{len(journal.accepted):,} of {count:,} mix-ups are there. The rest takes {requests:,} requests to "
-        f"{settings.model}: about {round(requests * per_prompt):,} input and {requests * MAX_WORDS * 4 // 3:,} "
-        "output tokens, plus rejected replies and any thinking."
-    )
+def preview(data_dir: Path, output: Path, count: int, seed: int, settings: LlmSettings) -> str:
+    """Describe the cost of `generate_mixups` and its first prompts, without sending or writing anything."""
+    pairs, journal = _open(data_dir, output, count, seed)
+    first = itertools.islice(_unasked_pairs(pairs, journal), 3)
+    prompts = [fill_prompt(settings.prompt, pair.captions) for pair in first]
+    return "\n\n---\n".join([_estimate(pairs, journal, count, settings), *prompts])
 
 
 def summary(journal: Journal) -> str:
+    """Describe how many replies were accepted, why the others were rejected, and how many tokens they used."""
     reasons = Counter(record["reason"] for record in journal.rejected)
     usage = sum((Counter(record["usage"]) for record in journal.accepted + journal.rejected), Counter[str]())
     return (
@@ -63,8 +76,8 @@ def summary(journal: Journal) -> str:
     )
 
 
-class Generator:
-    """Never has more requests under way than captions are missing, so it ends on exactly `count`."""
+class _Generator:
+    """Sends requests from several threads, and judges and stores their replies."""
 
     def __init__(
         self,
@@ -74,14 +87,15 @@ class Generator:
         is_fluent: Callable[[Sequence[str]], Sequence[bool]] | None,
     ) -> None:
         self._journal, self._settings, self._chat, self._is_fluent = journal, settings, chat, is_fluent
-        self._key = settings_key(settings)
+        self._key = _settings_key(settings)
         self._accepted = sum(record["settings"] == self._key for record in journal.accepted)
         self._rejected = sum(record["settings"] == self._key for record in journal.rejected)
 
     def run(self, pairs: Pairs, count: int) -> None:
+        """Ask about new pairs until exactly `count` are accepted. No more requests run at once than are missing."""
         journal, concurrency = self._journal, self._settings.concurrency
         self._judge(list(journal.unjudged.values()))
-        unasked = unasked_pairs(pairs, journal)
+        unasked = _unasked_pairs(pairs, journal)
         running: set[Future[Record]] = set()
         bar = progress(None, "mix-ups", total=count, initial=min(count, len(journal.accepted)))
         with bar, ThreadPoolExecutor(concurrency) as pool:
@@ -99,12 +113,14 @@ class Generator:
                 self._chat.stop.set()  # requests under way are paid for: the pool waits for their replies
 
     def _ask(self, pair: Pair) -> Record:
+        """Ask the LLM about one pair, and store its reply before it is judged."""
         reply = self._chat.complete(fill_prompt(self._settings.prompt, pair.captions))
         record = {"id": pair.id, "clips": pair.clips, "sources": pair.captions, "settings": self._key}
         self._journal.arrived(record := record | asdict(reply))
         return record
 
     def _judge(self, records: list[Record]) -> None:
+        """Accept or reject each of these replies, and store the verdict."""
         verdicts = [
             judge_reply(
                 Reply(**{field.name: record[field.name] for field in fields(Reply)}),
@@ -122,6 +138,7 @@ class Generator:
             self._rejected += reason is not None
 
     def _check_rejected_share(self) -> None:
+        """Stop the run if too large a share of the replies with these settings was rejected."""
         replies, limit = self._accepted + self._rejected, self._settings.max_rejected_share
         if replies >= _REPLIES_BEFORE_GIVING_UP and self._rejected > limit * replies:
             raise AacError(
@@ -132,31 +149,31 @@ class Generator:
             )
 
 
-def preview(data_dir: Path, output: Path, count: int, seed: int, settings: LlmSettings) -> str:
-    """The cost of a run and its first prompts. Nothing is sent or written."""
-    pairs, journal = _open(data_dir, output, count, seed)
-    first = itertools.islice(unasked_pairs(pairs, journal), 3)
-    prompts = [fill_prompt(settings.prompt, pair.captions) for pair in first]
-    return "\n\n---\n".join([estimate(pairs, journal, count, settings), *prompts])
+def _settings_key(settings: LlmSettings) -> str:
+    """Return a digest of the settings that shape a reply. The rejected share is counted for each digest."""
+    return digest(settings.model, settings.prompt, settings.temperature, settings.max_tokens)
 
 
-def generate_mixups(
-    data_dir: Path, output: Path, count: int, seed: int, settings: LlmSettings, detector: str | None
-) -> Journal:
-    """Extend `output` to `count` accepted mix-ups. `detector` None leaves fluency unchecked."""
-    pairs, journal = _open(data_dir, output, count, seed)
-    logger.info(estimate(pairs, journal, count, settings))
-    if any(record["settings"] != settings_key(settings) for record in journal.accepted):
-        logger.warning("%s holds mix-ups from another model, prompt or setting; they are kept", output)
-    if len(journal.accepted) < count:
-        chat = Chat(settings)
-        is_fluent = FluencyDetector(detector) if detector else None
-        with journal:
-            Generator(journal, settings, chat, is_fluent).run(pairs, count)
-    return journal
+def _unasked_pairs(pairs: Pairs, journal: Journal) -> Iterator[Pair]:
+    """Yield the pairs that the journal has no reply for."""
+    asked = {record["id"] for record in journal.accepted + journal.rejected} | journal.unjudged.keys()
+    return (pair for pair in pairs if pair.id not in asked)
+
+
+def _estimate(pairs: Pairs, journal: Journal, count: int, settings: LlmSettings) -> str:
+    """Describe how many requests and tokens the rest of the run will take."""
+    requests = max(0, count - len(journal.accepted) - len(journal.unjudged))
+    prompts = [fill_prompt(settings.prompt, pair.captions) for pair in itertools.islice(pairs, 200)]
+    per_prompt = sum(map(len, prompts)) / len(prompts) / _CHARACTERS_PER_TOKEN + _CHAT_OVERHEAD_TOKENS
+    return (
+        f"{len(journal.accepted):,} of {count:,} mix-ups are there. The rest takes {requests:,} requests to "
+        f"{settings.model}: about {round(requests * per_prompt):,} input and {requests * MAX_WORDS * 4 // 3:,} "
+        "output tokens, plus rejected replies and any thinking."
+    )
 
 
 def _open(data_dir: Path, output: Path, count: int, seed: int) -> tuple[Pairs, Journal]:
+    """Read the clips and the earlier replies, and check that they belong together and allow `count` pairs."""
     clips = read_data_dir(data_dir)
     pairs, journal = Pairs(clips, seed), Journal(output)
     pairs.require(count, data_dir)

@@ -1,7 +1,4 @@
-"""Seeded pairs of captions from two different clips.
-
-Mix-up captions joined by a rule, for when there is no LLM.
-"""
+"""Draws pairs of captions from two different clips, and joins a pair by a rule where there is no LLM."""
 
 import itertools
 import random
@@ -15,20 +12,24 @@ from espnet2_aac.data.datadir import Clip
 from espnet2_aac.errors import AacError
 from espnet2_aac.mixup.directory import Mixup
 
+_CONJUNCTIONS = ("while", "and", "as")
+
 
 @dataclass(frozen=True)
 class Pair:
+    """Two clips to mix, by id, with one caption of each."""
+
     clips: tuple[str, str]
     captions: tuple[str, str]
 
     @property
     def id(self) -> str:
-        """The same whichever of the two comes first."""
+        """The mix-up's id, which is the same whichever clip comes first."""
         return f"mix-{digest(sorted(zip(self.clips, self.captions, strict=True)))}"
 
 
 class Pairs:
-    """Every possible pair once, in an order that depends only on the clips and the seed."""
+    """Yields every possible pair once, in a random order that depends only on the clips and the seed."""
 
     def __init__(self, clips: Sequence[Clip], seed: int) -> None:
         self._captions = sorted({(clip.id, caption) for clip in clips for caption in clip.captions})
@@ -37,6 +38,7 @@ class Pairs:
         self.total = (len(self._captions) ** 2 - sum(count**2 for count in per_clip)) // 2
 
     def require(self, count: int, where: object) -> None:
+        """Refuse a count of mix-ups that these captions cannot give. The error names `where`."""
         if not 0 < count <= self.total:
             raise AacError(
                 f"{where}: {count:,} mix-ups are asked for, but its captions allow from 1 to {self.total:,} pairs"
@@ -54,10 +56,8 @@ class Pairs:
                 yield Pair((clip, other_clip), (caption, other_caption))
 
 
-_CONJUNCTIONS = ("while", "and", "as")
-
-
 def join_by_rule(pairs: Pairs, count: int) -> list[Mixup]:
+    """Make `count` mix-ups by joining each pair's captions with "while", "and" or "as", in turn."""
     return [
         Mixup(pair.id, f" {conjunction} ".join(map(normalize_caption, pair.captions)), pair.clips)
         for pair, conjunction in zip(itertools.islice(pairs, count), itertools.cycle(_CONJUNCTIONS))

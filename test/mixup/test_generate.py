@@ -30,7 +30,7 @@ def out(tmp_path):
 def generate(cli, out):
     def run(count, *options, succeeds=True, fluency=False):
         words = out.parent / "data", out, "--model", "mixer", "--count", count, *options
-        outcome = cli("generate-mixups", *words, *["--no-fluency"] * (not fluency), succeeds=succeeds)
+        outcome = cli("generate-mixups", *words, *([] if fluency else ["--no-fluency"]), succeeds=succeeds)
         assert KEY not in outcome.out + outcome.err + "".join(path.read_text() for path in out.parent.glob("out*"))
         return outcome
 
@@ -145,17 +145,22 @@ def test_a_server_that_stays_down_ends_the_run_and_keeps_the_replies(chat, gener
         (failure(404, code="model_not_found"), "'mixer' is unknown"),
         (failure(429, type="insufficient_quota"), "no credit left"),
         (failure(429, code="insufficient_quota"), "no credit left"),
+        (failure(429, code="credit_balance_exhausted"), "no credit left"),
+        (failure(429, code="organization_usage_limit_exceeded"), "spending limit"),
+        (failure(429, type="project_spend_limit_exceeded"), "spending limit"),
+        (failure(400, code="billing_hard_limit_reached"), "spending limit"),
         (failure(400, param="temperature", message=f"Unsupported value for {KEY}"), "--temperature"),
         ((200, b"<html>Welcome</html>"), "end in /v1"),
     ],
 )
 def test_a_lasting_fault_stops_the_run_without_retries(chat, generate, answer, advice):
     chat.default = answer
-    assert advice in generate(100, "--concurrency", 4, succeeds=False).err
+    assert advice in generate(100, "--concurrency", 4, "--patience", 2, succeeds=False).err
     assert len(chat.requests) <= 4
 
 
 def test_an_address_where_nothing_answers_is_named(generate, monkeypatch):
+    monkeypatch.setattr("espnet2_aac.mixup.chat._FIRST_CONTACT_SECONDS", 0.1)
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
         monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{unanswered.getsockname()[1]}/v1")
@@ -176,6 +181,7 @@ def test_requests_are_concurrent(chat, generate, out):
     assert len(chat.requests) == len(lines(out)) == 32
 
 
+@pytest.mark.slow
 def test_a_killed_run_repeats_only_the_requests_in_flight(chat, generate, out):
     killed = threading.Event()
     chat.script, chat.default = [chat.good] * 20, lambda request: (killed.wait(60), chat.good(request))[1]
@@ -194,10 +200,27 @@ def test_a_killed_run_repeats_only_the_requests_in_flight(chat, generate, out):
     assert {prompt for prompt, times in Counter(chat.prompts).items() if times > 1} == set(chat.prompts[20:24])
 
 
-def test_another_file_is_never_cut_or_extended(chat, generate, out):
-    out.write_text("my notes")
+@pytest.mark.parametrize("suffix", [".jsonl", ".arrived.jsonl"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "my notes",
+        '{"my": "settings"}',
+        '{"version": 1, "id": "a"}',
+        '{"version": 1, "id": "a", "clips": ["c1", "c2"]}\n',
+    ],
+)
+def test_another_file_is_never_cut_or_extended(chat, generate, out, text, suffix):
+    (other := out.with_suffix(suffix)).write_text(text)
     assert "not a file of mix-ups" in generate(1, succeeds=False).err
-    assert out.read_text() == "my notes"
+    assert other.read_text() == text
+
+
+def test_a_last_reply_whose_line_end_an_editor_removed_is_kept(chat, generate, out):
+    generate(2)
+    out.write_text(first := out.read_text().rstrip())
+    generate(3)
+    assert out.read_text().startswith(first) and len(lines(out)) == len(chat.requests) == 3
 
 
 def test_the_recipe_asks_only_if_the_llm_source_is_chosen(chat, work):
@@ -209,3 +232,10 @@ def test_the_recipe_asks_only_if_the_llm_source_is_chosen(chat, work):
     assert work.run(last="mixups", tag="b", mixup_source="llm", mixup_args=other, mixup_fluency="false")[-1] == "mixups"
     assert len(chat.requests) == 24 and " is #1:\n" in chat.prompts[-1]
     assert not [path for path in work.root.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_half_a_line_that_a_kill_left_is_dropped_and_its_reply_is_not_counted(chat, generate, out):
+    generate(2)
+    out.write_text(out.read_text()[:-30])
+    generate(2)
+    assert (len(lines(out)), len(chat.requests)) == (2, 3)

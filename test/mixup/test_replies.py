@@ -1,8 +1,7 @@
 import pytest
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.mixup.prompt import fill_prompt
-from espnet2_aac.mixup.replies import Reply, judge_reply
+from espnet2_aac.mixup.prompt import Reply, fill_prompt, judge_reply
 
 SOURCES = ("A dog barks loudly.", "Rain falls on a roof")
 GOOD = "A dog barks while rain falls."
