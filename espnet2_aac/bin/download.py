@@ -1,4 +1,4 @@
-"""Stage 1, for a recipe's `local/download.sh`: fetch its corpora, or only say what is missing."""
+"""Download a corpus for stage 1, or only report what is missing. A recipe's `local/download.sh` calls this."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -11,32 +11,36 @@ from espnet2_aac.corpora.audiocaps import survey_audiocaps
 from espnet2_aac.corpora.clotho import download_clotho, survey_clotho
 from espnet2_aac.corpora.clotho_keywords import download_clotho_keywords, survey_clotho_keywords
 from espnet2_aac.corpora.esc10 import download_esc10, survey_esc10
+from espnet2_aac.corpora.wavcaps import download_dcase_list, survey_wavcaps
 
 _FETCHED: dict[str, tuple[Callable[[Path, bool], Survey], Callable[[Path], None]]] = {
     "clotho": (survey_clotho, download_clotho),
     "clotho_keywords": (survey_clotho_keywords, download_clotho_keywords),
     "esc10": (survey_esc10, download_esc10),
 }
+_BROUGHT = {"audiocaps": survey_audiocaps, "wavcaps": survey_wavcaps}  # users bring their own copies of these
 
 
 @command()
 def main(words: Sequence[str] | None = None) -> None:
     parser = new_parser("download", __doc__)
-    parser.add_argument("corpus", choices=(*_FETCHED, "audiocaps"))
-    parser.add_argument("root", help="the user's copy, or 'downloads' to fetch it")
-    parser.add_argument("downloads", type=Path, help="the folder that a fetched corpus goes into")
-    parser.add_argument("--survey", action="store_true", help="fetch nothing; print sizes and problems as JSON")
+    parser.add_argument("corpus", choices=(*_FETCHED, *_BROUGHT), help="corpus to download or check")
+    parser.add_argument("root", help="folder of your copy of the corpus, or 'downloads' to download it")
+    parser.add_argument("downloads", type=Path, help="folder to download the corpus into")
+    parser.add_argument("--survey", action="store_true", help="only print the corpus's sizes and problems, as JSON")
     args = parser.parse_args(words)
 
     fetching = args.root == "downloads"
     root = args.downloads / args.corpus if fetching else Path(args.root)
     if args.survey:
-        if args.corpus == "audiocaps":
-            survey = survey_audiocaps(root if args.root else None)
+        if args.corpus in _BROUGHT:
+            survey = _BROUGHT[args.corpus](root if args.root else None)
         else:
             survey = _FETCHED[args.corpus][0](root, fetching)
         print(json.dumps(asdict(survey)))
-    elif fetching and args.corpus != "audiocaps":
+    elif args.corpus == "wavcaps":
+        download_dcase_list(root)
+    elif fetching and args.corpus in _FETCHED:
         _FETCHED[args.corpus][1](root)
 
 

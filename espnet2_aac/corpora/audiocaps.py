@@ -1,16 +1,18 @@
-"""AudioCaps (Kim, Kim, Lee and Kim, 2019): 10 s clips from YouTube, with one training caption each.
+"""Prepares AudioCaps (Kim, Kim, Lee and Kim, 2019): 10 s clips from YouTube, with one training caption each.
 
 Its audio cannot be downloaded by a script, so users bring their own copy, and every copy lacks some clips.
 """
 
 import logging
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from espnet2_aac.corpora import Survey
+from espnet2_aac.corpora import Survey, write_corpus_dir
+from espnet2_aac.corpora.table import log_unlisted
 from espnet2_aac.data.audio_files import ExcerptIndex, audio_files
 from espnet2_aac.data.captions import read_references
-from espnet2_aac.data.datadir import Clip, clip_id, write_data_dir
+from espnet2_aac.data.datadir import Clip, clip_id
 from espnet2_aac.errors import AacError
 
 logger = logging.getLogger(__name__)
@@ -26,14 +28,18 @@ _ADVICE = (
 
 @dataclass(frozen=True)
 class _Copy:
+    """The usable clips of a user's copy of AudioCaps, and counts of what is left out."""
+
     table: Path
     clips: list[Clip]  # the usable ones
     captions: int
     missing: int  # clips without audio
     short: int  # captions
+    unlisted: set[str]  # audio files that no row names
 
 
 def survey_audiocaps(root: Path | None) -> Survey:
+    """Count the usable clips of a copy of AudioCaps, or say what is wrong with it. None means that none was named."""
     if root is None:
         return Survey([f"these settings need AudioCaps, but AUDIOCAPS is not set. {_ADVICE}"])
     try:
@@ -43,9 +49,22 @@ def survey_audiocaps(root: Path | None) -> Survey:
 
 
 def prepare_audiocaps(root: Path, data_root: Path, encoding: str | None = None) -> dict[str, int]:
-    """Write `audiocaps_train`, from the captions of at least 6 words whose audio is there."""
+    """Write the data directory `audiocaps_train` from the captions of at least 6 words whose audio is there.
+
+    Args:
+        root: A folder with `train.csv` and, anywhere below, the audio.
+        data_root: The folder for the data directory.
+        encoding: The encoding to use if the table is not UTF-8.
+
+    Returns:
+        The number of clips, under the directory's name.
+
+    Raises:
+        AacError: if the table is missing or malformed, or no clip has audio.
+    """
     copy, notes = _read(root, encoding), []
     used = len(copy.clips)
+    log_unlisted(root, (os.path.relpath(path, root) for path in copy.unlisted))
     logger.info(
         "AudioCaps: %d captions under %d words dropped; %d more lack their audio", copy.short, MIN_WORDS, copy.missing
     )
@@ -58,22 +77,24 @@ def prepare_audiocaps(root: Path, data_root: Path, encoding: str | None = None) 
         notes.append(
             f"AudioCaps lacks the audio of {copy.missing:,} clips here; {used:,} are used (the authors had 35,000)."
         )
-    write_data_dir(data_root / "audiocaps_train", copy.clips, notes)
+    write_corpus_dir(data_root / "audiocaps_train", copy.clips, notes)
     return {"audiocaps_train": used}
 
 
 def _read(root: Path, encoding: str | None = None) -> _Copy:
+    """Join the rows of `train.csv` with the audio files below `root`."""
     table = next((path for depth in ("", "*/", "*/*/") for path in sorted(root.glob(f"{depth}train.csv"))), None)
     if table is None:
         raise AacError(f"{root}: no train.csv. {_ADVICE}")
-    rows, files = read_references(table, encoding), ExcerptIndex(map(str, audio_files(root)))
-    clips, missing, short = [], 0, 0
+    rows, paths = read_references(table, encoding), list(map(str, audio_files(root)))
+    files, unlisted, clips, missing, short = ExcerptIndex(paths), set(paths), [], 0, 0
     for row in rows:
         if row.excerpt is None or row.excerpt.start_seconds is None:
             raise AacError(f"{row.where}: {row.name!r} needs a youtube_id, and a start_time that is a plain number")
         captions = tuple(caption for caption in row.captions if len(caption.split()) >= MIN_WORDS)
         short += len(row.captions) - len(captions)
-        if captions and (found := files.find(row.excerpt)):
+        unlisted.discard(found := files.find(row.excerpt) or "")
+        if captions and found:
             key, path = clip_id(f"{row.excerpt.video}_{row.excerpt.start}", "audiocaps"), Path(found)
             name = f"{path.parent.name}/{path.name}" if path.stem == "audio" else path.name
             clips.append(Clip(key, path, name, captions))
@@ -81,4 +102,4 @@ def _read(root: Path, encoding: str | None = None) -> _Copy:
             missing += 1
     if not clips:
         raise AacError(f"{root}: no audio for any of the {missing:,} clips of {table.name}. {_ADVICE}")
-    return _Copy(table, clips, sum(len(row.captions) for row in rows), missing, short)
+    return _Copy(table, clips, sum(len(row.captions) for row in rows), missing, short, unlisted)

@@ -1,4 +1,4 @@
-"""Clotho v2.1 (Drossos, Lipping and Virtanen, 2020): clips of 15 to 30 s with five captions each.
+"""Downloads and prepares Clotho v2.1 (Drossos, Lipping and Virtanen, 2020): clips of 15 to 30 s with five captions.
 
 DCASE calls its `evaluation` split "development-testing", and its captionless `test` split "evaluation".
 """
@@ -7,14 +7,14 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from espnet2_aac.corpora import Survey
+from espnet2_aac.corpora import Survey, write_corpus_dir
 from espnet2_aac.corpora.table import find_clips
 from espnet2_aac.data.audio_files import audio_files
 from espnet2_aac.data.captions import Captioned, read_references
-from espnet2_aac.data.datadir import Clip, write_data_dir
+from espnet2_aac.data.datadir import Clip
 from espnet2_aac.data.tables import read_table
 from espnet2_aac.errors import AacError
-from espnet2_aac.pretrained.download import Remote, download, remote_size, unpack
+from espnet2_aac.pretrained.download import Remote, download, download_and_unpack, remote_size
 
 logger = logging.getLogger(__name__)
 
@@ -43,14 +43,16 @@ REMOTES = {
 
 
 def download_clotho(root: Path, remotes: Mapping[str, Remote] = REMOTES) -> None:
-    """Fetch and unpack what `root` lacks. An archive is deleted once it is unpacked."""
+    """Download and unpack the splits that `root` lacks.
+
+    Raises:
+        AacError: if a split cannot be downloaded. The test split may fail, since only a submission needs it.
+    """
     for split in CLIPS:
         table, audio = _table_name(split), f"clotho_audio_{split}"
         try:
             download(remotes[table], root / table)
-            if not (root / audio).is_dir():
-                unpack(download(remotes[f"{audio}.7z"], root / f"{audio}.7z"), root / audio)
-            (root / f"{audio}.7z").unlink(missing_ok=True)
+            download_and_unpack(remotes[f"{audio}.7z"], root / f"{audio}.7z", root / audio)
         except AacError as error:
             if split != "test":
                 raise
@@ -58,6 +60,7 @@ def download_clotho(root: Path, remotes: Mapping[str, Remote] = REMOTES) -> None
 
 
 def survey_clotho(root: Path, downloading: bool) -> Survey:
+    """Check the copy of Clotho in `root` and count its clips or, if `downloading`, ask how large the download is."""
     survey = Survey()
     for split, count in CLIPS.items():
         try:
@@ -76,34 +79,45 @@ def survey_clotho(root: Path, downloading: bool) -> Survey:
 
 
 def prepare_clotho(root: Path, data_root: Path) -> dict[str, int]:
-    """Write `clotho_<split>` for each split. Returns their numbers of clips."""
+    """Write the data directory `clotho_<split>` in `data_root` for each split of the copy in `root`.
+
+    Returns:
+        The number of clips in each directory.
+
+    Raises:
+        AacError: if a table or an audio file is missing.
+    """
     splits = {split: clips for split in CLIPS if (clips := _read_split(root, split))}
     for split, clips in splits.items():
-        write_data_dir(data_root / f"clotho_{split}", clips, partial_notes(split, len(clips)))
+        write_corpus_dir(data_root / f"clotho_{split}", clips, partial_notes(split, len(clips)))
     return {f"clotho_{split}": len(clips) for split, clips in splits.items()}
 
 
 def partial_notes(split: str, clips: int) -> list[str]:
+    """Return the note that results must state if a split has another number of clips than the published one."""
     return [f"Clotho {split} has {clips:,} clips here, not {CLIPS[split]:,}."] if clips != CLIPS[split] else []
 
 
 def find_table(root: Path, name: str) -> Path:
+    """Find one of Clotho's CSV files in any of the usual layouts, and refuse a copy that lacks it."""
     if (table := _table_in(root, name)) is None:
         raise AacError(f"{root}: no {name}" if root.is_dir() else f"{root}: no such folder")
     return table
 
 
 def _table_in(root: Path, name: str) -> Path | None:
+    """Find one of Clotho's CSV files in any of the usual layouts, or return None."""
     tables = (root / base / folder / name for base in _BASES for folder in ("", "clotho_csv_files"))
     return next((path for path in tables if path.is_file()), None)
 
 
 def _table_name(split: str) -> str:
+    """Return the name of the CSV file that lists a split's clips."""
     return "clotho_metadata_test.csv" if split == "test" else f"clotho_captions_{split}.csv"
 
 
 def _read_split(root: Path, split: str) -> list[Clip]:
-    """The split's clips, in any of the usual layouts. Empty if the optional test split is absent."""
+    """Read a split's clips from any of the usual layouts. The optional test split gives none if it is absent."""
     if not root.is_dir():
         raise AacError(f"{root}: no such folder")
     named = f"clotho_audio_{split}"
@@ -119,6 +133,7 @@ def _read_split(root: Path, split: str) -> list[Clip]:
 
 
 def _test_rows(table: Path | None, audio: Path) -> list[Captioned]:
+    """List the captionless test clips from their metadata, or else from the folder of audio."""
     if table is None:
         return [Captioned(path.name, (), str(audio)) for path in audio_files(audio)]
     rows = read_table(table, lambda columns: "file_name" in columns, "the column file_name", "ISO-8859-1")

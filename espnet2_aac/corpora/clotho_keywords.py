@@ -1,6 +1,7 @@
-"""Clotho's real captions without its audio: a clip's features are the keywords that its uploader gave it on Freesound.
+"""Prepares Clotho's real captions without its audio: a clip's features are the keywords that it has on Freesound.
 
-Each keyword is one row, its sentence embedding. Scores on this compare with those of no system that listens.
+Each keyword becomes one row of features, its sentence embedding. Scores on this data cannot be compared with those of
+a system that listens.
 """
 
 import itertools
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from espnet2_aac.cache.keys import digest, signature
 from espnet2_aac.cache.stamps import Stamp
-from espnet2_aac.corpora import Survey
+from espnet2_aac.corpora import Survey, cannot_replace, require_generated_ids
 from espnet2_aac.corpora.clotho import REMOTES, find_table, partial_notes
 from espnet2_aac.data.audio_files import NameIndex
 from espnet2_aac.data.captions import Captioned, read_references
@@ -37,11 +38,13 @@ type Tagged = tuple[Captioned, tuple[str, ...]]  # a clip, and its keywords
 
 
 def download_clotho_keywords(root: Path, remotes: Mapping[str, Remote] = REMOTES) -> None:
+    """Download Clotho's six tables of captions and metadata into `root`."""
     for name in TABLES:
         download(remotes[name], root / name)
 
 
 def survey_clotho_keywords(root: Path, downloading: bool) -> Survey:
+    """Check that `root` has Clotho's tables of captions and metadata, unless they are to be downloaded."""
     try:
         for split in () if downloading else SPLITS:
             read_split(root, split)
@@ -53,36 +56,53 @@ def survey_clotho_keywords(root: Path, downloading: bool) -> Survey:
 def prepare_clotho_keywords(
     root: Path, data_root: Path, embedder: str = EMBEDDER, shuffle: bool = False
 ) -> dict[str, int]:
-    """Write `keywords_<split>`, unless it is current: other runs may be reading it. Returns the numbers of clips."""
+    """Write the data directory `keywords_<split>` for each split, unless it is current.
+
+    Args:
+        root: A folder with Clotho's tables.
+        data_root: The folder for the data directories.
+        embedder: The model that embeds the keywords.
+        shuffle: Give each clip another clip's keywords, as a control.
+
+    Returns:
+        The number of clips in each directory.
+
+    Raises:
+        AacError: if a table is missing or malformed, or a directory holds a person's own work.
+    """
     counts, embed, (name, conf) = {}, None, choose_embedder(embedder)
     for split in SPLITS:
         rows, keywords = map(list, zip(*read_split(root, split), strict=True))
         if shuffle:
             random.Random(0).shuffle(keywords)
         folder = (data_root / f"keywords_{split}").absolute()
-        notes = [_DOES_NOT_LISTEN, *[_SHUFFLED] * shuffle, *partial_notes(split, len(rows))]
+        notes = [_DOES_NOT_LISTEN, *([_SHUFFLED] if shuffle else []), *partial_notes(split, len(rows))]
         clips = [Clip(clip_id(row.name, split), folder, row.name, row.captions) for row in rows]
         value = digest(folder, [(c.name, c.captions) for c in clips], keywords, notes, name, signature(conf))
         if not (stamp := Stamp(folder, "keywords", value, ("keywords", *FEATURE_DIR_FILES))).is_current():
+            require_generated_ids(folder)
+            if edited := [path.name for path in stamp.changed_files() if not path.name.startswith("feats.")]:
+                raise cannot_replace(folder, edited)
             embed = embed or EMBEDDERS.build(name, conf, "cpu")
             words = sorted(set(itertools.chain(*keywords)))
             vectors, place = _SCALE * embed(words), {word: row for row, word in enumerate(words)}
             stamp.clear()
-            write_table(folder / "keywords", ((c.id, ";".join(own)) for c, own in zip(clips, keywords, strict=True)))
-            write_feature_dir(folder, clips, (vectors[[place[word] for word in own]] for own in keywords), notes)
+            write_table(folder / "keywords", ((c.id, ";".join(tags)) for c, tags in zip(clips, keywords, strict=True)))
+            write_feature_dir(folder, clips, (vectors[[place[word] for word in tags]] for tags in keywords), notes)
             stamp.write()
         counts[folder.name] = len(clips)
     return counts
 
 
 def read_split(root: Path, split: str) -> list[Tagged]:
+    """Read each clip of a split with its captions and its keywords."""
     captions, metadata = (find_table(root, f"clotho_{kind}_{split}.csv") for kind in ("captions", "metadata"))
     expected, keywords = "the columns file_name and keywords", dict[str, tuple[str, ...]]()
     for row in read_table(metadata, {"file_name", "keywords"}.issubset, expected, "ISO-8859-1"):
-        name, own = row.cells["file_name"], split_keywords(row.cells["keywords"])
-        if not own:
+        name, tags = row.cells["file_name"], split_keywords(row.cells["keywords"])
+        if not tags:
             raise AacError(f"{row.where}: {name!r} has no keyword")
-        if keywords.setdefault(name, own) != own:
+        if keywords.setdefault(name, tags) != tags:
             raise AacError(f"{row.where}: {name!r} is there twice, with other keywords")
     index, tagged = NameIndex(list(keywords)), []
     for clip in read_references(captions):
@@ -93,6 +113,6 @@ def read_split(root: Path, split: str) -> list[Tagged]:
 
 
 def split_keywords(cell: str) -> tuple[str, ...]:
-    """`Field-Recording;rain` gives `field recording` and `rain`."""
+    """Split a cell into distinct, normalised keywords: `Field-Recording;rain` gives `field recording` and `rain`."""
     keywords = (" ".join(re.findall(r"[^\W_]+", keyword.lower())) for keyword in cell.split(";"))
     return tuple(dict.fromkeys(filter(None, keywords)))[:_MOST_KEYWORDS]

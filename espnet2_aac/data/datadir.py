@@ -1,4 +1,7 @@
-"""Kaldi data directories: `wav.scp` or `feats.scp`, `captions` (or `text`), `utt2name`, and optionally `segments`."""
+"""Reads and writes Kaldi data directories.
+
+Such a directory has `wav.scp` or `feats.scp`, and may have `captions` (or `text`), `utt2name`, `segments` and `notes`.
+"""
 
 import hashlib
 import os
@@ -11,10 +14,10 @@ from pathlib import Path
 from espnet2_aac.data.ark import Matrix, append_matrix
 from espnet2_aac.data.atomic import atomic_open, write_text
 from espnet2_aac.data.captions import clean_caption, normalize_caption
+from espnet2_aac.data.parts import TO_THE_END as TO_THE_END
 from espnet2_aac.data.tables import read_text
 from espnet2_aac.errors import AacError, listing
 
-TO_THE_END = -1.0  # as the end of a segment
 FEATS_FILE = "feats.scp"
 FEATURE_DIR_FILES = ("utt2name", "captions", "notes", "feats.ark", FEATS_FILE)
 
@@ -23,6 +26,8 @@ _MAX_SECONDS = 1e9
 
 @dataclass(frozen=True)
 class Clip:
+    """One clip of a data set: where its audio is, and its captions."""
+
     id: str
     path: Path
     name: str  # the original file name, byte for byte
@@ -34,17 +39,21 @@ class Clip:
 
 
 def clip_id(name: str, scope: str = "") -> str:
-    """A readable id without spaces. The hash parts `Car Keys` from `Car_Keys`, and one split from another."""
+    """Make a readable id without spaces from a file name.
+
+    It ends in a hash of the name and `scope`, which tells `Car Keys` from `Car_Keys` and one split from another.
+    """
     readable = re.sub(r"[^A-Za-z0-9]+", "_", Path(name).stem).strip("_")[:40] or "clip"
     return f"{readable}-{hashlib.sha256(f'{scope}/{name}'.encode()).hexdigest()[:10]}"
 
 
 def write_table(path: Path, entries: Iterable[tuple[str, object]]) -> None:
+    """Write a Kaldi table of `<id> <value>` lines."""
     write_text(path, format_table(entries, path))
 
 
 def format_table(entries: Iterable[tuple[str, object]], path: Path) -> str:
-    """`<id> <value>` lines, sorted by the ids' bytes as Kaldi wants."""
+    """Format `<id> <value>` lines, sorted by the ids' bytes as Kaldi requires. `path` is named in an error."""
     lines = [f"{key} {value}\n" for key, value in sorted(entries, key=lambda entry: entry[0].encode())]
     for line in lines:
         if line.count("\n") > 1 or "\r" in line:
@@ -53,7 +62,7 @@ def format_table(entries: Iterable[tuple[str, object]], path: Path) -> str:
 
 
 def read_entries(path: Path, encoding: str | None = None) -> Iterator[tuple[str, str, str]]:
-    """(id, all that follows one separator, place) for each line."""
+    """Yield the id, the value and the place of each line of a Kaldi table. A value keeps its spaces."""
     for number, line in enumerate(read_text(path, encoding).split("\n"), 1):
         if line.strip():
             key, *value = re.split(r"[ \t]", line.lstrip(), maxsplit=1)
@@ -63,6 +72,7 @@ def read_entries(path: Path, encoding: str | None = None) -> Iterator[tuple[str,
 
 
 def read_mapping(path: Path) -> dict[str, str]:
+    """Read a Kaldi table as a dict from id to value, and refuse an id that occurs twice."""
     mapping: dict[str, str] = {}
     for key, value, where in read_entries(path):
         if key in mapping:
@@ -71,43 +81,72 @@ def read_mapping(path: Path) -> dict[str, str]:
     return mapping
 
 
+def format_data_dir(folder: Path, clips: Sequence[Clip], notes: Iterable[str] = ()) -> dict[str, str]:
+    """Return the text of each file of a data directory, by file name, without writing any.
+
+    Args:
+        folder: The directory, for error messages.
+        clips: Its clips. If any has a span or a channel, the directory gets `segments`.
+        notes: Sentences that results on this data must state, such as departures from the paper.
+
+    Raises:
+        AacError: if two clips have the same id, or a name holds a line break.
+    """
+    if len({clip.id for clip in clips}) < len(clips):
+        raise AacError(f"{folder}: two clips have the same id")
+    tables = {
+        "utt2name": [(clip.id, clip.name) for clip in clips],
+        "captions": [(clip.id, caption) for clip in clips for caption in clip.captions],
+    }
+    recordings = [(clip.id, str(clip.path.absolute())) for clip in clips]
+    if any(clip.span or clip.channel is not None for clip in clips):
+        ids = {clip.path: clip.id for clip in clips}  # a recording takes the id of one of its clips
+        tables["segments"] = [(clip.id, _format_segment(ids[clip.path], clip)) for clip in clips]
+        recordings = [(key, str(path.absolute())) for path, key in ids.items()]
+    files = {name: format_table(entries, folder / name) for name, entries in tables.items()}
+    files["notes"] = "".join(f"{note}\n" for note in notes)
+    files["wav.scp"] = format_table(recordings, folder / "wav.scp")  # last, since a folder with it counts as whole
+    return files
+
+
 def write_data_dir(folder: Path, clips: Sequence[Clip], notes: Iterable[str] = ()) -> None:
-    """`notes` are departures from the paper that results on this data must state."""
-    _write_all_but_the_sources(folder, clips, notes)
-    write_table(folder / "wav.scp", ((clip.id, clip.path.absolute()) for clip in clips))
+    """Write the files that `format_data_dir` gives, in place of any that are there."""
+    files = format_data_dir(folder, clips, notes)
+    if "segments" not in files:
+        (folder / "segments").unlink(missing_ok=True)
+    for name, text in files.items():
+        write_text(folder / name, text)
 
 
 def write_feature_dir(folder: Path, clips: Sequence[Clip], features: Iterable[Matrix], notes: Iterable[str]) -> None:
-    """With a matrix for each clip in place of its audio."""
-    _write_all_but_the_sources(folder, clips, notes)
+    """Write a data directory that has a matrix of features for each clip in place of its audio."""
+    files = format_data_dir(folder, clips, notes)
+    for name in files.keys() & FEATURE_DIR_FILES:
+        write_text(folder / name, files[name])
     with atomic_open(path := folder.absolute() / "feats.ark") as ark:
         offsets = {c.id: append_matrix(ark, c.id, matrix, 32)[0] for c, matrix in zip(clips, features, strict=True)}
     write_table(folder / FEATS_FILE, ((key, f"{path}:{offset}") for key, offset in offsets.items()))
 
 
-def _write_all_but_the_sources(folder: Path, clips: Sequence[Clip], notes: Iterable[str]) -> None:
-    if len({clip.id for clip in clips}) < len(clips):
-        raise AacError(f"{folder}: two clips have the same id")
-    write_table(folder / "utt2name", ((clip.id, clip.name) for clip in clips))
-    write_table(folder / "captions", ((clip.id, caption) for clip in clips for caption in clip.captions))
-    write_notes(folder, notes)
-
-
 def write_notes(folder: Path, notes: Iterable[str]) -> None:
+    """Write a data directory's `notes`: sentences that results on this data must state."""
     write_text(folder / "notes", "".join(f"{note}\n" for note in notes))
 
 
 def read_notes(folder: Path) -> list[str]:
+    """Read a data directory's `notes`: sentences that results on this data must state."""
     path = folder / "notes"
     return [line for line in read_text(path).split("\n") if line.strip()] if path.exists() else []
 
 
 def read_captions(folder: Path) -> dict[str, list[str]]:
+    """Read each clip's captions, by id, from a data directory's `captions` or else its `text`."""
     path = folder / "captions" if (folder / "captions").exists() else folder / "text"
     return read_caption_file(path) if path.exists() else {}
 
 
 def read_caption_file(path: Path, encoding: str | None = None) -> dict[str, list[str]]:
+    """Read each clip's captions, by id, from a file of `<id> <caption>` lines."""
     captions = defaultdict(list)
     for key, value, where in read_entries(path, encoding):
         caption = clean_caption(value, where)
@@ -118,7 +157,14 @@ def read_caption_file(path: Path, encoding: str | None = None) -> dict[str, list
 
 
 def read_data_dir(folder: Path) -> list[Clip]:
-    """The clips, sorted by id. Either all have captions or none has."""
+    """Read the clips of a data directory.
+
+    Returns:
+        The clips, sorted by id. Either all have captions or none has.
+
+    Raises:
+        AacError: if a table is missing or malformed, or the tables disagree.
+    """
     table, sources = _read_sources(folder)
     captions = read_captions(folder)
     names = read_mapping(folder / "utt2name") if (folder / "utt2name").exists() else {}
@@ -132,22 +178,18 @@ def read_data_dir(folder: Path) -> list[Clip]:
     # Without utt2name, the files' own names serve if they tell the clips apart.
     named_by_file = len({c.path.name for c in sources.values() if c.offset is None and not c.no_audio}) == len(sources)
     return [
-        Clip(
-            key,
-            source.path,
-            names.get(key, source.path.name if named_by_file else key),
-            tuple(captions.get(key, ())),
-            source.span,
-            source.channel,
-            source.offset,
-            source.no_audio,
+        replace(
+            clip,
+            id=key,
+            name=names.get(key, clip.path.name if named_by_file else key),
+            captions=tuple(captions.get(key, ())),
         )
-        for key, source in sorted(sources.items())
+        for key, clip in sorted(sources.items())
     ]
 
 
 def read_feature_entries(folder: Path, no_audio: str = "") -> dict[str, Clip]:
-    """Where each clip's matrix lies, by id."""
+    """Read from `feats.scp` where each clip's matrix is, by id. `no_audio` becomes that field of each clip."""
     if not (path := folder / FEATS_FILE).is_file():
         raise AacError(f"{folder}: has no {FEATS_FILE}, which feats_type: extracted reads. Stage 2 prepares it")
     if not (entries := {key: entry.strip() for key, entry in read_mapping(path).items()}):
@@ -160,7 +202,7 @@ def read_feature_entries(folder: Path, no_audio: str = "") -> dict[str, Clip]:
 
 
 def _read_sources(folder: Path) -> tuple[str, dict[str, Clip]]:
-    """The table that lists the clips, and those: `wav.scp` wherever its audio can be read."""
+    """Read where each clip's audio is, or its features if no audio can be read. Also return the table's name."""
     has_features = (folder / FEATS_FILE).is_file()
     if (folder / "wav.scp").is_file():
         entries = {key: entry.strip() for key, entry in read_mapping(folder / "wav.scp").items()}
@@ -181,13 +223,21 @@ def _read_sources(folder: Path) -> tuple[str, dict[str, Clip]]:
 
 
 def _source(key: str, entry: str, no_audio: str = "") -> Clip:
+    """Turn a line of an scp file into a clip. `entry` is a path, or `path:offset` within an ark."""
     offset = None
     if (in_ark := re.fullmatch(r"(.+):([0-9]{1,18})", entry)) and not os.path.isfile(entry):
         entry, offset = in_ark[1], int(in_ark[2])
     return Clip(key, Path(entry).absolute(), key, offset=offset, no_audio=no_audio)
 
 
+def _format_segment(recording: str, clip: Clip) -> str:
+    """Format what follows a clip's id in `segments`."""
+    start, end = clip.span or (0, TO_THE_END)
+    return f"{recording} {start} {end}" + ("" if clip.channel is None else f" {clip.channel}")
+
+
 def _read_segments(path: Path, recordings: dict[str, Clip]) -> dict[str, Clip]:
+    """Read a `segments` file as clips that are parts of these recordings, by id."""
     segments = {}
     for key, value in read_mapping(path).items():
         try:

@@ -1,4 +1,4 @@
-"""Delimited tables as people and spreadsheets save them."""
+"""Reads delimited tables as people and spreadsheets save them, and writes CSV that is safe to open in a spreadsheet."""
 
 import csv
 import io
@@ -26,16 +26,27 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a table, with its place for error messages."""
+
     where: str  # "captions.csv, line 12"
     cells: dict[str, str]  # by column name, lower-cased and with underscores
 
 
 class NoHeader(AacError):
-    pass
+    """A file has no line with the columns that were asked for."""
 
 
 def read_text(path: Path, encoding: str | None = None, advice: str = "") -> str:
-    """`encoding` is that of a file that is not UTF-8; one command may be given both kinds. Line ends become `\\n`."""
+    """Read a text file, without its byte-order mark and with `\\n` for every line end.
+
+    Args:
+        path: The file.
+        encoding: The encoding to use if the file is not UTF-8.
+        advice: Text to end the error message with if the file cannot be decoded.
+
+    Raises:
+        AacError: if the file is missing, too large or in another encoding.
+    """
     if not path.is_file():
         raise AacError(f"{path}: no such file")
     if path.stat().st_size > MAX_TABLE_BYTES:
@@ -59,16 +70,36 @@ def read_text(path: Path, encoding: str | None = None, advice: str = "") -> str:
 def read_table(
     path: Path, is_header: Callable[[list[str]], bool], expected: str, encoding: str | None = None
 ) -> Iterator[Row]:
-    """The rows under the first line that `is_header` accepts. `expected` describes that line."""
+    """Read the rows of a table whose cells are separated by commas, semicolons, tabs or bars.
+
+    Args:
+        path: The file. A title may stand above the header, and blank rows are skipped.
+        is_header: Says whether a line is the header, given its cells as `column_name` spells them.
+        expected: A description of the header, for the error message.
+        encoding: The encoding to use if the file is not UTF-8.
+
+    Yields:
+        Each row below the header.
+
+    Raises:
+        NoHeader: if `is_header` accepts none of the first lines.
+        AacError: if text would be lost or would end up in the wrong row.
+    """
     lines = read_text(path, encoding, ENCODING_ADVICE).split("\n")
     start, separator, header = _find_header(lines, is_header, f"{path}: no header line with {expected}")
-    columns = [_column_name(cell) for cell in header]
+    columns = [column_name(cell) for cell in header]
     if repeated := [name for name, count in Counter(columns).items() if name and count > 1]:
         raise AacError(f"{path}, line {start + 1}: the column {min(repeated)!r} is there twice")
-    if titles := [line for line in lines[:start] if _WORD.search(line) and not line.startswith("sep=")]:
-        logger.warning("%s, line %d: this is the header, so %s above it is not read", path, start + 1, _quote(titles))
     named = [place for place, cell in enumerate(header) if cell.strip()]
     unnamed = [place for place, cell in enumerate(header) if not cell.strip()]
+    titles = [line for line in lines[:start] if _WORD.search(line) and not line.startswith("sep=")]
+    if stray := [line for line in titles if _holds_rows(line.strip(separator), separator, len(named))]:
+        raise AacError(
+            f"{path}, line {lines.index(stray[0]) + 1}: this looks like a row, but the header is in line {start + 1}. "
+            "Move the header to the top, or delete this line"
+        )
+    if titles:
+        logger.warning("%s, line %d: this is the header, so %s above it is not read", path, start + 1, _quote(titles))
 
     # A cell keeps its spaces, since file names begin with them, unless the header too is typed "a, b".
     spaced = all(cell.startswith(" ") for cell in header[1:] or ["one column"])
@@ -96,7 +127,13 @@ def read_table(
         raise AacError(f"{where}: a quotation mark is unpaired, or a cell is too long ({error})") from error
 
 
+def column_name(cell: str) -> str:
+    """Normalise a header cell: `Begin Time (s)` becomes `begin_time_s`."""
+    return re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
+
+
 def format_csv(rows: Iterable[Iterable[object]]) -> str:
+    """Format rows as comma-separated text, with each cell as it is given."""
     buffer = io.StringIO()
     csv.writer(buffer, lineterminator="\n").writerows(rows)
     return buffer.getvalue()
@@ -113,7 +150,10 @@ def spreadsheet_text(text: str) -> str:
 
 
 def _holds_rows(cell: str, separator: str, columns: int) -> bool:
-    """Unlike a wrapped caption, rows have file names, and separators that no space follows."""
+    """Guess whether text consists of table rows rather than prose.
+
+    Rows have file names, or separators that no space follows.
+    """
     mark = re.escape(separator)
     file_name = rf"(?:{'|'.join(map(re.escape, SUFFIXES))})(?: *{mark}|$)"
     tight = re.findall(rf"{mark}(?![ \n]|(?<=\d,)\d{{3}} )", cell)  # nor is the comma of "1,000 bees" one
@@ -121,18 +161,16 @@ def _holds_rows(cell: str, separator: str, columns: int) -> bool:
 
 
 def _quote(lines: list[str]) -> str:
+    """Quote the beginnings of the first two lines, for a message."""
     return listing((line[:60] for line in lines), 2)
 
 
-def _column_name(cell: str) -> str:
-    return re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
-
-
 def _find_header(lines: list[str], is_header: Callable[[list[str]], bool], problem: str) -> tuple[int, str, list[str]]:
+    """Return the header's line index, its separator and its cells."""
     for number, line in enumerate(lines[:_MAX_TITLE_LINES]):
         splits = {separator: next(csv.reader([line[:20_000]], delimiter=separator)) for separator in _SEPARATORS}
         for separator, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
-            if is_header([_column_name(cell) for cell in cells]):
+            if is_header([column_name(cell) for cell in cells]):
                 return number, separator, cells
     first = next((line for line in lines if line.strip()), None)
     raise NoHeader(f"{problem}; " + (f"it begins with {first[:100]!r}" if first else "it is empty"))

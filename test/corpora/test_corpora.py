@@ -81,6 +81,7 @@ def test_the_checksums_are_those_of_the_published_tables(shared):
         )
 
 
+@pytest.mark.slow
 def test_the_complete_tables_give_the_known_counts_and_distinct_ids(shared, tmp_path):
     clotho = shutil.copytree(shared / "clotho_tables", tmp_path / "clotho", copy_function=shutil.copyfile)
     clotho.chmod(0o755)
@@ -112,12 +113,13 @@ def test_the_complete_tables_give_the_known_counts_and_distinct_ids(shared, tmp_
         assert {len(clip.captions) for clip in sets[f"clotho_{split}"]} == {0 if split == "test" else 5}
 
 
-def test_audiocaps_counts_missing_clips_and_drops_short_captions(tmp_path):
+def test_audiocaps_counts_missing_clips_and_drops_short_captions(tmp_path, cli):
     rows = ["1,-a,30,one two three four five six", "2,b,0,one two three four five", "3,c,0,one two three four five six"]
     (tmp_path / "train.csv").write_text("\n".join(["audiocap_id,youtube_id,start_time,caption", *rows]))
-    for name in "Y-a.wav", "b.wav":
+    for name in "Y-a.wav", "b.wav", "z.wav":
         (tmp_path / name).touch()
-    assert prepare_audiocaps(tmp_path, tmp_path / "data") == {"audiocaps_train": 1}
+    log = cli("prepare", "audiocaps", tmp_path, tmp_path / "data").err
+    assert "audiocaps_train: 1 clips" in log and "1 audio file(s) that the table does not list: 'z.wav'" in log
     assert "lacks the audio of 1 clips" in read_notes(tmp_path / "data/audiocaps_train")[0]
 
 

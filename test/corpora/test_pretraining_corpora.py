@@ -1,13 +1,18 @@
 """WavCaps, MACS and metadata.jsonl, each with clips that a validation or test set holds."""
 
+import hashlib
 import json
 
 import pytest
 
+from espnet2_aac.bin import download
 from espnet2_aac.corpora.held_out import read_held_out
 from espnet2_aac.data.datadir import read_data_dir, read_notes
 from espnet2_aac.errors import AacError
+from espnet2_aac.pretrained.download import Remote
+from test.support.servers import Files, serve
 
+DCASE_LIST, DCASE_IDS = "blacklist_clotho.full.v2.csv", b"index,id\r\n0,555\r\n1,Not found\r\n"
 MACS = """\
 files:
 - annotations:
@@ -31,6 +36,16 @@ def held_out(tmp_path):
     clotho.write_text("file_name,keywords,sound_id\ncafé.wav,a;b,117790\nb.wav,c,Not found\n", "ISO-8859-1")
     audiocaps.write_text("audiocap_id,youtube_id,start_time,caption\n1,-fmOlUlwo_g,20,A dog barks\n")
     return ["--held-out", clotho, audiocaps]
+
+
+@pytest.fixture(autouse=True)
+def github(tmp_path, monkeypatch):
+    """The files of a server that stands in for the publisher of DCASE's list."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with serve(server := Files({"list": DCASE_IDS})) as address:
+        remote = Remote(f"{address}/list", f"sha256:{hashlib.sha256(DCASE_IDS).hexdigest()}")
+        monkeypatch.setattr("espnet2_aac.corpora.wavcaps.DCASE_REMOTE", remote, raising=False)
+        yield server.files
 
 
 def touch(folder, *names):
@@ -67,18 +82,55 @@ def test_wavcaps_leaves_out_and_counts_held_out_recordings(tmp_path, cli, held_o
     }
     assert read_notes(data / "wavcaps_freesound") == [
         "wavcaps_freesound: clips from held-out recordings are left out: 1 of clotho_metadata_evaluation.csv, "
-        "0 of test.csv; 1 rows of clotho_metadata_evaluation.csv have no id to compare; 1 clips are over 30 s; "
-        "1 clips lack their audio."
+        f"0 of test.csv, 0 of {DCASE_LIST}; 1 rows of clotho_metadata_evaluation.csv have no id to compare; "
+        f"1 rows of {DCASE_LIST} have no id to compare; 1 clips are over 30 s; 1 clips lack their audio."
     ]
     write_wavcaps(root, "AudioSet_SL", "as_final.json", {"-fmOlUlwo_g": 10})
     assert "entry 1: '-fmOlUlwo_g' is no id" in cli("prepare", "wavcaps", root, data, *held_out, succeeds=False).err
+
+
+@pytest.fixture
+def freesound(tmp_path):
+    write_wavcaps(root := tmp_path / "WavCaps", "FreeSound", "fsd_final.json", {"555": 5, "556": 5})
+    touch(root / "FreeSound", "555.flac", "556.flac", "557.flac")
+    return root
+
+
+def test_wavcaps_leaves_out_the_recordings_that_dcase_forbids(tmp_path, cli, held_out, freesound):
+    assert (
+        "1 audio file(s) that the table does not list" in cli("prepare", "wavcaps", freesound, tmp_path, *held_out).err
+    )
+    assert list(captions(tmp_path / "wavcaps_freesound")) == ["556.flac"]
+
+
+def test_without_dcases_list_wavcaps_is_refused_until_the_user_brings_it(tmp_path, cli, held_out, freesound, github):
+    github.clear()
+    assert DCASE_LIST in cli("prepare", "wavcaps", freesound, tmp_path, *held_out, succeeds=False).err
+    (freesound / DCASE_LIST).write_bytes(DCASE_IDS)
+    cli("prepare", "wavcaps", freesound, tmp_path, *held_out)
+    assert list(captions(tmp_path / "wavcaps_freesound")) == ["556.flac"]
+
+
+def test_stage_1_fetches_dcases_list_or_names_the_problem(tmp_path, cli, capsys, held_out, freesound, github):
+    def problems():
+        download.main(["--survey", "wavcaps", str(freesound), str(tmp_path)])
+        return json.loads(capsys.readouterr().out)["problems"]
+
+    served = github.pop("list")
+    assert DCASE_LIST in problems()[0]
+    github["list"] = served
+    download.main(["wavcaps", str(freesound), str(tmp_path)])
+    github.clear()
+    assert problems() == []
+    cli("prepare", "wavcaps", freesound, tmp_path, *held_out)
 
 
 def test_macs_has_every_annotators_caption_and_no_held_out_file(tmp_path, cli):
     touch(tmp_path / "MACS/TAU/audio", "airport-barcelona-0-0-a.wav", "park-lyon-1-1-a.wav", "bus-lyon-1-1-a.wav")
     (tmp_path / "MACS/MACS.yaml").write_text(MACS)
     (tmp_path / "mine.csv").write_text("file_name,caption\npark-lyon-1-1-a.wav,birds\n")
-    cli("prepare", "macs", tmp_path / "MACS", tmp_path, "--held-out", tmp_path / "mine.csv")
+    outcome = cli("prepare", "macs", tmp_path / "MACS", tmp_path, "--held-out", tmp_path / "mine.csv")
+    assert "1 audio file(s) that the table does not list: 'bus-lyon-1-1-a.wav'" in outcome.err
     assert captions(tmp_path / "macs") == {"airport-barcelona-0-0-a.wav": ("a person whistling and singing", "no")}
     assert "1 of mine.csv" in read_notes(tmp_path / "macs")[0]
     for text, message in (MACS.replace("lyon", "lion"), "entry 2: no audio file"), ("files: [", "not YAML"):

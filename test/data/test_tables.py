@@ -31,6 +31,7 @@ VARIANTS = {
     "tabs": table(ROWS, delimiter="\t"),
     "byte-order mark": "\ufeff" + table(ROWS, quoting=csv.QUOTE_ALL),
     "letter case": table(ROWS, ("File Name", "CAPTION_1", "Caption 2")),
+    "optional column": table(ROWS, ("file_name", "caption_1", "caption_2 (optional)")),
     "blank rows": table([(), ROWS[0], ("", "", ""), ROWS[1], ()]),
     "title": "Captions, by file name;;\n\n" + table(ROWS, delimiter=";"),
     "separator line": "sep=;\n" + table(ROWS, delimiter=";"),
@@ -46,6 +47,7 @@ VARIANTS = {
     "cells without a word": table(
         [(*ROWS[0], "-"), (*ROWS[1], "…")], ("file_name", "caption_1", "caption_2", "caption_3")
     ),
+    "placeholders": table([(*ROWS[0], "N/A"), (*ROWS[1], "nan")], ("file_name", "caption_1", "caption_2", "caption_3")),
     "wrapped cell": table([(ROWS[0][0], "A dog barks,\ntwice", ROWS[0][2]), ROWS[1]]),
 }
 
@@ -76,6 +78,9 @@ def test_a_table_as_people_save_it_gives_the_same_data(tmp_path, variant):
         ('file_name,caption\na.wav,"rain\nb.wav,a pipe of 2"\n', "line 2: a quotation mark .* up to line 3"),
         ('file_name, caption\na.wav, "rain\nb.wav, a pipe of 2"\n', "line 2: a quotation mark .* up to line 3"),
         ('caption;id\n"rain;7\na pipe of 2";8\n', "line 2: a quotation mark .* up to line 3"),
+        ("b.wav,wind\nfile_name,caption\na.wav,rain\n", "line 1: this looks like a row, but the header is in line 2"),
+        ("file_name,caption,notes\na.wav,rain, then wind\n", "line 2: ' then wind' looks like the rest of the caption"),
+        ("file_name,caption_1,caption_2 (Ann)\na,rain,a strong wind\n", "line 2: the column 'caption_2_ann' may hold"),
         ("file_name,caption\na.wav,-\n", "line 2: 'a.wav' has no caption"),
     ],
 )
@@ -99,10 +104,8 @@ def test_a_named_encoding_reads_what_is_not_utf8(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("file_name,caption_1,caption_2 (optional)\na,rain,\na,rain,wind", "line 3: the column 'caption_2_optional'"),
         ("file_name,caption,text\na,rain,wind\n", "line 2: the column 'text' is ignored, here with 'wind'"),
-        ("b,wind\nfile_name,caption\na,rain\n", "line 2: this is the header, so 'b,wind' above it is not read"),
-        ("file_name,caption_1,caption_2\na,rain,N/A\n", "line 2: 'N/A' is taken for an empty cell"),
+        ("Mine, v2\nfile_name,caption\na,rain\n", "line 2: this is the header, so 'Mine, v2' above it is not read"),
     ],
 )
 def test_words_that_are_not_read_are_named_with_their_line(tmp_path, warnings, text, message):

@@ -1,10 +1,13 @@
 import hashlib
+import io
 import os
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import py7zr
 import pytest
 
+from espnet2_aac.corpora.clotho import REMOTES, download_clotho
 from espnet2_aac.errors import AacError
 from espnet2_aac.pretrained.download import Remote, download, remote_size, unpack
 from test.support.servers import Files, serve
@@ -85,3 +88,47 @@ def test_the_waiting_is_bounded(pauses, answer, message, seconds):
     with serve(busy([answer] * 100)) as address, pytest.raises(AacError, match=message):
         remote_size(f"{address}/a")
     assert sum(pauses) == seconds
+
+
+def at_once(action):
+    with ThreadPoolExecutor(4) as pool:
+        return [future.result() for future in [pool.submit(action) for _ in range(4)]]
+
+
+def test_runs_that_download_one_file_at_once_fetch_it_once(tmp_path):
+    with serve(files := Files({"a": DATA})) as address:
+        assert at_once(lambda: download(Remote(f"{address}/a", CHECKSUM), tmp_path / "a").read_bytes()) == [DATA] * 4
+    assert len(files.offsets) == 2  # one asks for the size
+    assert os.listdir(tmp_path) == ["a"]
+
+
+def test_runs_that_unpack_one_archive_at_once_all_find_it_whole(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for number in range(100):
+            archive.writestr(str(number), "x")
+    assert at_once(lambda: len(os.listdir(unpack(tmp_path / "a.zip", tmp_path / "folder")))) == [100] * 4
+
+
+@pytest.fixture
+def zenodo():
+    """Clotho's addresses on a server that answers each with one small archive, and that archive."""
+    with py7zr.SevenZipFile(data := io.BytesIO(), "w") as archive:
+        archive.writestr("x", "a.wav")
+    checksum = f"md5:{hashlib.md5(data.getvalue()).hexdigest()}"
+    with serve(Files({"a": data.getvalue()})) as address:
+        yield dict.fromkeys(REMOTES, Remote(f"{address}/a", checksum)), data.getvalue()
+
+
+def test_runs_that_fetch_clotho_at_once_all_succeed(tmp_path, zenodo):
+    at_once(lambda: download_clotho(tmp_path, zenodo[0]))
+    assert len(list(tmp_path.glob("*/a.wav"))) == 4 and len(os.listdir(tmp_path)) == 8
+
+
+def test_an_archive_that_the_user_brought_is_checked_and_kept(tmp_path, zenodo):
+    remotes, data = zenodo
+    (archive := tmp_path / "clotho_audio_validation.7z").write_bytes(data + b"x")
+    with pytest.raises(AacError, match="wrong md5 checksum"):
+        download_clotho(tmp_path, remotes)
+    archive.write_bytes(data)
+    download_clotho(tmp_path, remotes)
+    assert list(tmp_path.glob("*.7z")) == [archive]

@@ -6,6 +6,7 @@ python3 -m espnet2_aac.bin.download "$@" clotho "$CLOTHO" "${workdir:?}/download
 if [[ ${pretrain_sets?} == *audiocaps_train* ]]; then
     python3 -m espnet2_aac.bin.download "$@" audiocaps "$AUDIOCAPS" "$workdir/downloads"
 fi
-if [[ $pretrain_sets == *wavcaps_* ]]; then  # for the Freesound ids in Clotho's metadata
+if [[ $pretrain_sets == *wavcaps_* ]]; then  # the Freesound ids to leave out are in DCASE's list and Clotho's metadata
+    python3 -m espnet2_aac.bin.download "$@" wavcaps "$WAVCAPS" "$workdir/downloads"
     python3 -m espnet2_aac.bin.download "$@" clotho_keywords "$CLOTHO" "$workdir/downloads"
 fi
