@@ -1,4 +1,4 @@
-"""Automated audio captioning, the ESPnet way. `docs/api.md` lists what is public."""
+"""Trains, runs and scores audio captioning models, in the style of ESPnet. `docs/api.md` lists what is public."""
 
 from importlib import import_module
 from typing import Any
@@ -22,6 +22,7 @@ __all__ = list(_PUBLIC)
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name when it is first used."""
     if name not in _PUBLIC:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_PUBLIC[name]), name)

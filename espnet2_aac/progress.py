@@ -1,4 +1,4 @@
-"""Progress bars that reach a terminal and never a log."""
+"""Shows progress bars on a terminal, and keeps them out of logs."""
 
 import os
 import sys
@@ -14,13 +14,15 @@ TERMINAL_VARIABLE = "ESPNET2_AAC_TERMINAL"
 LINE_VARIABLE = "ESPNET2_AAC_TERMINAL_LINE"
 
 
-@cache
-def _open_terminal(path: str) -> TextIO:
-    return open(path, "w", encoding="utf-8")
-
-
 def progress(items: Iterable[Any] | None, label: str, *, show: bool = True, **options: Any) -> "tqdm":
-    """A bar with the time left, which disappears when the work is done. `options` are tqdm's."""
+    """Return a progress bar that shows the time left, and disappears when the work is done.
+
+    Args:
+        items: What to iterate over, or None for a bar that the caller updates.
+        label: The text before the bar.
+        show: If false, or if there is no terminal, nothing is drawn.
+        **options: Further arguments for tqdm, such as `total`.
+    """
     from tqdm import tqdm  # late, since a rerun starts dozens of commands that show none
 
     terminal = os.environ.get(TERMINAL_VARIABLE)
@@ -35,3 +37,9 @@ def progress(items: Iterable[Any] | None, label: str, *, show: bool = True, **op
         dynamic_ncols=True,
         **options,
     )
+
+
+@cache
+def _open_terminal(path: str) -> TextIO:
+    """Open a terminal device for writing, once for all bars."""
+    return open(path, "w", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""What every command does around its own work: logging, quiet libraries, and errors without tracebacks."""
+"""Sets up what every command needs: logging, quiet libraries, signals, and errors without tracebacks."""
 
 import argparse
 import atexit
@@ -21,24 +21,14 @@ _QUIET_LIBRARIES = {
 }
 
 
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
-
-
-def _interrupt(*_: object) -> None:
-    """SIGTERM ends a command as Ctrl-C does. Its parents hand the signal on too, which must not cut short the end."""
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    raise KeyboardInterrupt
-
-
 def new_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    """Return an argument parser for the command `espnet2-aac NAME`, which accepts no abbreviated options."""
     return argparse.ArgumentParser(prog=f"espnet2-aac {name}", description=description, allow_abbrev=False)
 
 
 @contextmanager
 def command() -> Iterator[None]:
-    """Decorates a `main`."""
+    """Decorate a command's `main`, so that it logs to stderr and ends with one message on an error or a signal."""
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
     if not sys.warnoptions:
@@ -60,3 +50,19 @@ def command() -> Iterator[None]:
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader, such as head, is done
             raise SystemExit(141) from None
+
+
+class _Formatter(logging.Formatter):
+    """Formats a log record as its bare message, with "Warning: " before a warning."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def _interrupt(*_: object) -> None:
+    """Handle a signal by raising KeyboardInterrupt, and ignore any later SIGTERM.
+
+    Parent processes pass SIGTERM on too, and a second one must not cut the clean-up short.
+    """
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""espnet2-aac: automated audio captioning."""
+"""Describe sounds in words, and score and compare the models that do so. Each COMMAND has its own --help."""
 
 import argparse
 import pkgutil
@@ -6,21 +6,22 @@ import sys
 from collections.abc import Sequence
 
 _COMMANDS = {
-    "caption": ("caption:main", "caption audio files"),
-    "search": ("search:main", "rank audio files by a description"),
+    "caption": ("caption:main", "write captions or subtitles for audio and video files"),
+    "search": ("search:main", "rank audio files by how well they match a description"),
     "demo": ("demo:main", "serve a web page that captions audio"),
-    "score": ("scores:score_command", "score a CSV of captions, or compare two"),
-    "compare": ("scores:compare_command", "set experiments side by side, over their seeds"),
-    "report": ("scores:report_command", "write a page for error analysis, of one system or two"),
+    "score": ("scores:score_command", "score a CSV file of captions against references, or compare two such files"),
+    "compare": ("scores:compare_command", "compare experiments' scores in one table, averaged over seeds"),
+    "report": ("scores:report_command", "write an HTML page for studying one or two systems' captions"),
     "prepare": ("prepare:main", "turn a corpus into Kaldi data directories"),
-    "generate-mixups": ("generate_mixups:main", "ask an LLM for mix-up captions"),
-    "check-encoder": ("check:check_encoder_command", "test an audio encoder against the contract"),
-    "check-decoder": ("check:check_decoder_command", "test a decoder, and its stepper against its teacher forcing"),
+    "generate-mixups": ("generate_mixups:main", "ask an LLM to write one caption for each mixed pair of clips"),
+    "check-encoder": ("check:check_encoder_command", "test that an audio encoder behaves as the toolkit expects"),
+    "check-decoder": ("check:check_decoder_command", "test that a text decoder behaves as the toolkit expects"),
     "install-metrics": ("scores:install_metrics_command", "install the Java tools and models that some metrics need"),
 }
 
 
 def main(words: Sequence[str] | None = None) -> None:
+    """Run the command that the first word names. Only that command's module is imported."""
     words = sys.argv[1:] if words is None else words
     parser = argparse.ArgumentParser(prog="espnet2-aac", description=__doc__)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

@@ -1,4 +1,4 @@
-"""Settings are checked by pydantic. This module hands them over, and words its findings as our errors."""
+"""Validates settings with pydantic, and turns its errors into messages that name the file and the key."""
 
 import dataclasses
 import inspect
@@ -35,23 +35,49 @@ _WANTED = {
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def settings[T](kind: type[T]) -> type[T]:
-    """A frozen pydantic dataclass that takes no unknown key."""
+    """Make a class into a frozen pydantic dataclass that refuses unknown keys, infinities and NaN."""
     return pydantic.dataclasses.dataclass(kind, frozen=True, config=_CLOSED | {"allow_inf_nan": False})  # type: ignore[return-value]
 
 
 def require(condition: object, message: str) -> None:
-    """For a check across fields, in `__post_init__`; `build` adds the file's name."""
+    """Raise a ValueError unless `condition` holds. In a `__post_init__`, `build` adds the file's name to it."""
     if not condition:
         raise ValueError(message)
 
 
 def build[T](kind: type[T], conf: object, where: str) -> T:
-    """Settings from a mapping. `where` names the mapping in errors."""
-    return _validate(kind, conf, where)
+    """Validate a mapping, and build a group of settings from it.
+
+    Args:
+        kind: The class of the settings.
+        conf: The mapping, as read from YAML or JSON.
+        where: How error messages name it, such as a file's path.
+
+    Raises:
+        AacError: If a key is unknown or missing, or a value is of the wrong type or out of range.
+    """
+    # As JSON, since there pydantic's strict mode fits YAML: a list is a tuple and 1 a float, but "1" is no number.
+    text = json.dumps(_normalise_empty(kind, {} if conf is None else conf), default=_to_json)
+    try:
+        return pydantic.TypeAdapter(kind).validate_json(text, strict=True)
+    except pydantic.ValidationError as error:
+        # A misspelt key comes first, since it may be why another one is missing.
+        first = min(error.errors(), key=lambda found: not found["type"].startswith(("extra", "unexpected")))
+        raise AacError(_message(kind, first, where)) from error
 
 
 def check_arguments(target: Callable[..., Any], conf: object, where: str, given: int = 0) -> Conf:
-    """`conf` as keyword arguments for any class, such as a plug-in. The caller has `given` leading ones of its own."""
+    """Check settings against the signature of a class or function, and return them as keyword arguments.
+
+    Args:
+        target: What will be called, such as a plug-in's class.
+        conf: The settings.
+        where: How error messages name them.
+        given: How many leading arguments the caller supplies itself.
+
+    Raises:
+        AacError: If a setting is unknown, missing or of the wrong type.
+    """
     fields: dict[str, Any] = {}
     config = _CLOSED
     for parameter in list(inspect.signature(target).parameters.values())[given:]:
@@ -60,11 +86,11 @@ def check_arguments(target: Callable[..., Any], conf: object, where: str, given:
         elif parameter.kind is not parameter.VAR_POSITIONAL:
             kind = _checkable(parameter.annotation)
             fields[parameter.name] = kind if parameter.default is parameter.empty else NotRequired[kind]
-    return _validate(pydantic.with_config(config)(TypedDict("Arguments", fields)), conf, where)  # type: ignore[operator]
+    return build(pydantic.with_config(config)(TypedDict("Arguments", fields)), conf, where)  # type: ignore[operator]
 
 
 def _checkable(annotation: Any) -> Any:
-    """What YAML can express of another library's annotation."""
+    """Reduce a parameter's annotation to a type that a YAML value can be checked against, or else to Any."""
     origin, options = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (types.UnionType, typing.Union) and types.NoneType in options:
         others = [option for option in options if option is not types.NoneType]
@@ -74,42 +100,33 @@ def _checkable(annotation: Any) -> Any:
     return {tuple: tuple[Any, ...], dict: dict[str, Any]}.get(origin or annotation, Any)
 
 
-def _validate(kind: Any, conf: object, where: str) -> Any:
-    # As JSON, since there pydantic's strict mode fits YAML: a list is a tuple and 1 a float, but "1" is no number.
-    text = json.dumps(_as_typed(kind, {} if conf is None else conf), default=_plain)
-    try:
-        return pydantic.TypeAdapter(kind).validate_json(text, strict=True)
-    except pydantic.ValidationError as error:
-        # A misspelt key comes first, since it may be why another one is missing.
-        first = min(error.errors(), key=lambda found: not found["type"].startswith(("extra", "unexpected")))
-        raise AacError(_message(kind, first, where)) from error
-
-
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
+    """Convert a value that JSON lacks: a dataclass to a mapping, and anything else to text."""
     return dataclasses.asdict(value) if dataclasses.is_dataclass(value) else str(value)  # type: ignore[arg-type]
 
 
 def _fields(kind: Any) -> dict[str, Any]:
-    """The annotation of each key, if `kind` is, or may be, a group of settings."""
+    """Return the type of each field if `kind` is a group of settings, or an optional one, and otherwise {}."""
     for option in (kind, *typing.get_args(kind)[:1]):
         if dataclasses.is_dataclass(option) or typing.is_typeddict(option):
             return typing.get_type_hints(option)
     return {}
 
 
-def _as_typed(kind: Any, value: Any) -> Any:
-    """People type `none` for null, and a group with no line under it for an empty one."""
+def _normalise_empty(kind: Any, value: Any) -> Any:
+    """Read the text `none` as None where that is allowed, and a group with no lines under it as an empty one."""
     if types.NoneType in typing.get_args(kind):
         if value is None or (isinstance(value, str) and value.lower() in ("none", "null")):
             return None
     elif value is None and (typing.get_origin(kind) is dict or _fields(kind)):
         return {}
     if isinstance(value, Mapping) and (fields := _fields(kind)):
-        return {str(key): _as_typed(fields.get(key), item) for key, item in value.items()}
+        return {str(key): _normalise_empty(fields.get(key), item) for key, item in value.items()}
     return value
 
 
 def _message(kind: Any, error: ErrorDetails, where: str) -> str:
+    """Word one of pydantic's errors as a message that names the key, what it must be, and what it is."""
     names, context = [name for name in error["loc"] if isinstance(name, str)], error.get("ctx", {})
     place, group = ": ".join([where, *names]), ": ".join([where, *names[:-1]])
     match error["type"]:
