@@ -74,7 +74,7 @@ def test_installed_outside_the_checkout_the_command_captions_a_file(tmp_path, ro
     result = subprocess.run(
         command, cwd=tmp_path, env=shell.environment(PYTHONPATH=site), capture_output=True, text=True, check=True
     )
-    assert json.loads(result.stdout)["caption"] and f"{site}/espnet2_aac/captioner.py" in result.stderr
+    assert json.loads(result.stdout)["caption"] and f"{site}/espnet2_aac/inference/captioner.py" in result.stderr
     assert (site / "espnet2_aac/reports/templates/report.html").exists()
     assert (site / "espnet2_aac/demo/templates/page.js").exists()
 
@@ -92,8 +92,7 @@ def test_installed_outside_the_checkout_the_command_captions_a_file(tmp_path, ro
         "main demo --help",
         "main score --help",
         "main generate-mixups --help",
-        "step --help",
-        "check_setup --help",
+        "recipe step --help",
     ],
 )
 def test_help_and_a_reruns_checks_import_nothing_heavy(words):

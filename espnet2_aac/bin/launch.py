@@ -1,20 +1,22 @@
-"""Run jobs in Kaldi's calling form. `cmd.sh` names this command."""
+"""Run a command as one job or an array of jobs, here or through Slurm, as Kaldi's run.pl and slurm.pl do."""
 
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.jobs.job import parse_jobs, report_failures
+from espnet2_aac.jobs import parse_jobs, report_failures
+from espnet2_aac.jobs.local import run_local
 
 
 @command()
 def main(words: Sequence[str] | None = None) -> None:
+    """Start the jobs that the command line describes, wait for them, and fail if any of them does."""
     parser = new_parser("launch", __doc__)
-    parser.add_argument("--slurm", type=Path, metavar="CONFIG", help="submit with these sbatch options")
-    parser.add_argument("--gpu", type=int, default=0, help="GPUs for each job")
-    parser.add_argument("--num-threads", type=int, default=1, help="CPU cores for each job")
-    parser.add_argument("call", nargs=argparse.REMAINDER, metavar="[JOB=1:N] LOG COMMAND...")
+    parser.add_argument("--slurm", type=Path, metavar="CONFIG", help="submit to Slurm with this file's sbatch options")
+    parser.add_argument("--gpu", type=int, default=0, help="how many GPUs each Slurm job asks for")
+    parser.add_argument("--num-threads", type=int, default=1, help="how many CPU cores each Slurm job asks for")
+    parser.add_argument("call", nargs=argparse.REMAINDER, metavar="[JOB=1:N] LOG COMMAND...", help="what to run")
     args = parser.parse_args(words)
 
     jobs, log_pattern = parse_jobs(args.call)
@@ -23,8 +25,6 @@ def main(words: Sequence[str] | None = None) -> None:
 
         failures = run_slurm(jobs, log_pattern, read_options(args.slurm, args.gpu), args.num_threads)
     else:
-        from espnet2_aac.jobs.local import run_local
-
         failures = run_local(jobs)
     report_failures(failures, len(jobs))
 

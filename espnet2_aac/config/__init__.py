@@ -1,4 +1,4 @@
-"""Configs as mappings: YAML files and `--key value` overrides, laid over each other."""
+"""Reads and checks settings. This module reads YAML files and `--key value` overrides, and merges them."""
 
 import re
 import shlex
@@ -16,13 +16,14 @@ type Conf = dict[str, Any]
 _MAX_YAML_BYTES = 1 << 20
 _MAX_VALUES = 100_000  # with aliases written out
 _MAX_DEPTH = 30
-_KEYS = re.compile(r"[\w.]+:\w+|[^.]+")  # the dots of package.module:Class part no keys
+_KEYS = re.compile(r"[\w.]+:\w+|[^.]+")  # the dots in package.module:Class do not separate keys
 
 
 class _Loader(yaml.SafeLoader):
-    """Safe YAML in which `2e-4` is a number and a repeated key is an error."""
+    """Loads YAML safely, reads `2e-4` as a number, and refuses a repeated key."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Build a mapping as PyYAML does, but raise an error if a key occurs twice."""
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
@@ -37,36 +38,12 @@ _Loader.add_implicit_resolver(
 )
 
 
-def _parse_yaml(text: str | bytes, where: object) -> Any:
-    try:
-        content = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise AacError(f"{where}{line}: not valid YAML: {error.problem}") from error
-    except yaml.YAMLError as error:
-        raise AacError(f"{where}: not YAML text; save it as UTF-8") from error
-    except ValueError as error:  # such as 2024-13-45, which YAML takes for a date
-        raise AacError(f"{where}: a value cannot be read ({error}); put it in quotes if it is text") from error
-    except RecursionError:
-        raise AacError(f"{where}: nested more than {_MAX_DEPTH} levels deep") from None
-    _check_size(content, where)
-    return content
-
-
-def _check_size(content: Any, where: object) -> None:
-    """A few lines of aliases can stand for billions of values, or for themselves."""
-    level, count = [content], 0
-    for _ in range(_MAX_DEPTH):
-        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
-        if (count := count + sum(map(len, groups))) > _MAX_VALUES:
-            raise AacError(f"{where}: over the limit of {_MAX_VALUES:,} values")
-        level = [item for group in groups for item in group]
-    if level:
-        raise AacError(f"{where}: nested more than {_MAX_DEPTH} levels deep")
-
-
 def read_yaml(path: Path) -> Conf:
-    """The mapping in a YAML file."""
+    """Read a YAML file of `key: value` lines. An empty file gives an empty mapping.
+
+    Raises:
+        AacError: If the file is over 1 MB, is not valid YAML, or holds no mapping.
+    """
     if path.stat().st_size > _MAX_YAML_BYTES:
         raise AacError(f"{path}: over the limit of 1 MB for a YAML file")
     content = _parse_yaml(path.read_bytes(), path)
@@ -76,22 +53,33 @@ def read_yaml(path: Path) -> Conf:
 
 
 def read_config(path: Path, start: Conf | None = None, former: bool = False, _children: tuple[Path, ...] = ()) -> Conf:
-    """A YAML config, laid over the file that its key `base` names, or else over `start`.
+    """Read a YAML config, which overrides the file that its key `base` names.
 
-    With `former`, a file gives way to the one that its key `formerly` names.
+    Args:
+        path: The YAML file.
+        start: The values that the file, or the last of its bases, overrides.
+
+    Raises:
+        AacError: If a file is no valid config, or the bases form a circle.
     """
     if path.resolve() in _children:
         raise AacError(f"{path}: its 'base' leads back to itself")
     conf = read_yaml(path)
-    if (earlier := conf.pop("formerly", None)) and former:
-        conf = {"base": earlier}
+    if "formerly" in conf:
+        raise AacError(
+            f"{path}: the key 'formerly' is no longer read; delete it. To go on with an experiment that was "
+            f"trained with {conf['formerly']}, give that file as --aac_config, and the experiment's --tag"
+        )
     if "base" in conf:
         start = read_config(path.parent / str(conf.pop("base")), start, former, (*_children, path.resolve()))
     return merge(start or {}, conf)
 
 
 def merge(base: Conf, changes: Conf) -> Conf:
-    """`changes` laid over `base`. Naming another component drops the old one's `<name>_conf`."""
+    """Return `base` with its values overridden by `changes`, at every level of nesting.
+
+    Choosing another component, as in `encoder: cnn14`, drops the old one's settings in `encoder_conf`.
+    """
     merged = dict(base)
     for key, value in changes.items():
         if key in base and not isinstance(value, dict | list) and str(base[key]).lower() != str(value).lower():
@@ -103,9 +91,15 @@ def merge(base: Conf, changes: Conf) -> Conf:
 
 
 def parse_overrides(text: str, where: str, free_text: Collection[str] = ()) -> Conf:
-    """ESPnet's command-line form of a config: `--max_epoch 3 --optim_conf lr=1e-3`.
+    """Parse a config in ESPnet's command-line form, such as `--max_epoch 3 --optim_conf lr=1e-3`.
 
-    Values are YAML, except for the options in `free_text`, where a `#` or `:` is just that.
+    Args:
+        text: The options, quoted as in a shell. Their values are YAML.
+        where: How error messages name the text.
+        free_text: Options whose values are plain text, in which `#` and `:` mean nothing special.
+
+    Raises:
+        AacError: If the text does not have that form.
     """
     try:
         words = shlex.split(text)
@@ -136,11 +130,20 @@ def parse_overrides(text: str, where: str, free_text: Collection[str] = ()) -> C
 
 
 def parse_assignments(words: Iterable[str], where: str) -> Conf:
-    """Each word is `a.b=1` or `{a: {b: 1}}`."""
+    """Parse words such as `a.b=1` or `{a: {b: 1}}` into one nested mapping. Errors begin with `where`."""
     return reduce(merge, (_parse_nested(word, where) for word in words), {})
 
 
+def flatten(conf: Conf, prefix: str = "") -> Conf:
+    """Flatten nested mappings into one with dotted keys, so that `{"a": {"b": 1}}` becomes `{"a.b": 1}`."""
+    flat: Conf = {}
+    for key, value in conf.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
 def _parse_nested(word: str, where: str) -> Conf:
+    """Parse one word, `a.b=1` or `{a: {b: 1}}`, into a nested mapping."""
     keys, equals, text = word.partition("=")
     value = _parse_yaml(text if equals else word, where)
     for key in reversed(_KEYS.findall(keys) if equals else []):
@@ -150,9 +153,30 @@ def _parse_nested(word: str, where: str) -> Conf:
     return value
 
 
-def flatten(conf: Conf, prefix: str = "") -> Conf:
-    """`{"a": {"b": 1}}` as `{"a.b": 1}`."""
-    flat: Conf = {}
-    for key, value in conf.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
+def _parse_yaml(text: str | bytes, where: object) -> Any:
+    """Parse YAML text, or raise an `AacError` that begins with `where` and names the cause."""
+    try:
+        content = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise AacError(f"{where}{line}: not valid YAML: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise AacError(f"{where}: not YAML text; save it as UTF-8") from error
+    except ValueError as error:  # such as 2024-13-45, which YAML takes for a date
+        raise AacError(f"{where}: a value cannot be read ({error}); put it in quotes if it is text") from error
+    except RecursionError:
+        raise AacError(f"{where}: nested more than {_MAX_DEPTH} levels deep") from None
+    _check_size(content, where)
+    return content
+
+
+def _check_size(content: Any, where: object) -> None:
+    """Refuse YAML that is too large or too deep. A few lines of aliases can stand for billions of values."""
+    level, count = [content], 0
+    for _ in range(_MAX_DEPTH):
+        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if (count := count + sum(map(len, groups))) > _MAX_VALUES:
+            raise AacError(f"{where}: over the limit of {_MAX_VALUES:,} values")
+        level = [item for group in groups for item in group]
+    if level:
+        raise AacError(f"{where}: nested more than {_MAX_DEPTH} levels deep")

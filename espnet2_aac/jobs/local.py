@@ -1,4 +1,4 @@
-"""Jobs as child processes. They stay in the caller's process group, so killing the group ends them all."""
+"""Runs jobs as child processes. They stay in the caller's process group, so killing the group ends them."""
 
 import os
 import signal
@@ -6,13 +6,12 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from espnet2_aac.errors import MEMORY_ADVICE
-from espnet2_aac.jobs.job import Job
+from espnet2_aac.jobs import MEMORY_ADVICE, Job
 from espnet2_aac.progress import LINE_VARIABLE, TERMINAL_VARIABLE
 
 
 def run_local(jobs: Sequence[Job]) -> dict[Job, str]:
-    """Run all at once. Returns how each failed job ended."""
+    """Run the jobs side by side on this machine, and return how each failed one ended, in words."""
     terminal = {TERMINAL_VARIABLE: os.ttyname(sys.stderr.fileno())} if sys.stderr.isatty() else {}
     processes: dict[Job, subprocess.Popen[bytes]] = {}
     try:
@@ -27,7 +26,7 @@ def run_local(jobs: Sequence[Job]) -> dict[Job, str]:
                     env=os.environ | terminal | {LINE_VARIABLE: str(line)},
                     close_fds=False,  # a job that outlives its run keeps its outputs' locks
                 )
-        return {job: _ending(status) for job, process in processes.items() if (status := process.wait())}
+        return {job: _describe_exit(status) for job, process in processes.items() if (status := process.wait())}
     finally:
         for process in processes.values():
             process.terminate()
@@ -38,7 +37,8 @@ def run_local(jobs: Sequence[Job]) -> dict[Job, str]:
                 process.kill()
 
 
-def _ending(status: int) -> str:
+def _describe_exit(status: int) -> str:
+    """Put a failed process's exit status into words that follow "a job"."""
     if status == -signal.SIGKILL:
         return f"was killed, perhaps for lack of memory. {MEMORY_ADVICE}"
     return f"was ended by signal {-status}" if status < 0 else f"failed with status {status}"

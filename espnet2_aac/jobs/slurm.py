@@ -1,4 +1,4 @@
-"""Jobs as one Slurm array."""
+"""Runs jobs on a cluster, as one Slurm array."""
 
 import getpass
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 from espnet2_aac.cache.keys import digest
 from espnet2_aac.data.tables import read_text
 from espnet2_aac.errors import AacError
-from espnet2_aac.jobs.job import Job, substitute
+from espnet2_aac.jobs import Job, fill_in_job
 
 _LONGEST_POLL_SECONDS = 30
 _PATIENCE_SECONDS = 600  # with a controller that does not answer
@@ -20,7 +20,11 @@ _FILE_SYSTEM_LAG_SECONDS = 5
 
 
 def read_options(path: Path, gpus: int) -> list[str]:
-    """sbatch options, as on its command line. Those below `[gpu]` are added for jobs that need a GPU."""
+    """Read the options for sbatch from a config file. Those below `[gpu]` count only if `gpus` is above 0.
+
+    Raises:
+        AacError: If a line is neither an option, nor `[gpu]`, nor a comment.
+    """
     options = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
@@ -38,34 +42,45 @@ def read_options(path: Path, gpus: int) -> list[str]:
 
 
 def run_slurm(jobs: Sequence[Job], log_pattern: str, options: Sequence[str], threads: int) -> dict[Job, str]:
-    """Submit and wait. Returns how each failed job ended."""
-    _cancel(name := job_name(Path(log_pattern)))  # a killed run's jobs live on, and would write the same files
+    """Submit the jobs as one array, wait for it, and return how each failed job ended, in words.
+
+    Args:
+        jobs: Jobs with consecutive numbers.
+        log_pattern: The path of their logs, with `JOB` for the number.
+        options: The user's options for sbatch.
+        threads: The CPU cores that each job asks for.
+
+    Raises:
+        AacError: If Slurm is not installed, or refuses the jobs.
+    """
+    name = job_name(Path(log_pattern))
+    _cancel(name)  # a killed run's jobs live on, and would write the same files
     for job in jobs:
         job.start_log()
         _status_file(job).unlink(missing_ok=True)
-    output = substitute(str(Path(log_pattern).absolute()).replace("%", "%%"), "%a")
+    output = fill_in_job(str(Path(log_pattern).absolute()).replace("%", "%%"), "%a")
     array = f"--array={jobs[0].number}-{jobs[-1].number}"
-    ours = (array, f"--job-name={name}", f"--output={output}", "--open-mode=append", "--export=ALL")
+    fixed = (array, f"--job-name={name}", f"--output={output}", "--open-mode=append", "--export=ALL")
     try:
-        _slurm("sbatch", "--nodes=1", "--ntasks=1", f"--cpus-per-task={threads}", *options, *ours, script=_script(jobs))
+        _slurm("sbatch", "--nodes=1", "--ntasks=1", f"--cpus-per-task={threads}", *options, *fixed, stdin=_script(jobs))
         _wait(name)
     except KeyboardInterrupt:
         _cancel(name)
         raise
     if not all(_status_file(job).exists() for job in jobs):
         time.sleep(_FILE_SYSTEM_LAG_SECONDS)
-    return {job: ending for job in jobs if (ending := _ending(job))}
+    return {job: ending for job in jobs if (ending := _describe_failure(job))}
 
 
 def job_name(log: Path) -> str:
-    """`<step>-<tag>-<hash of the log's path>`, so that runs with other logs never cancel each other's jobs."""
+    """Name a Slurm job `<step>-<tag>-<hash of the log's path>`, so that runs never cancel each other's jobs."""
     experiments = Path(os.environ.get("AAC_WORKDIR", "."), "exp").absolute()
     tag = log.absolute().relative_to(experiments).parts[:1] if log.absolute().is_relative_to(experiments) else ()
     return re.sub(r"[^\w.-]", "_", "-".join([log.name.partition(".")[0], *tag, digest(log.resolve())[:8]]))
 
 
 def _script(jobs: Sequence[Job]) -> str:
-    """Each task records its exit status, since a cluster need not keep accounts that we could ask."""
+    """Return the array's batch script. Each task writes its exit status to a file, since `sacct` may not be set up."""
     cases = [
         f"{job.number}) {shlex.join(job.command)}; status=$?; echo $status > {shlex.quote(str(_status_file(job)))};;"
         for job in jobs
@@ -74,10 +89,12 @@ def _script(jobs: Sequence[Job]) -> str:
 
 
 def _status_file(job: Job) -> Path:
+    """Return the hidden file beside a job's log to which the job writes its exit status."""
     return job.log.absolute().with_name(f".{job.log.name}.status")
 
 
-def _ending(job: Job) -> str | None:
+def _describe_failure(job: Job) -> str | None:
+    """Say in words how a finished job failed, or return None if it succeeded."""
     status = _status_file(job).read_text().strip() if _status_file(job).exists() else ""
     if status in ("", "137", "143"):
         return "was cancelled, or ran out of time or memory (see the Slurm config)"
@@ -85,11 +102,13 @@ def _ending(job: Job) -> str | None:
 
 
 def _cancel(name: str) -> None:
+    """Cancel the user's Slurm jobs of this name, and wait until they have left the queue."""
     _slurm("scancel", f"--name={name}", f"--user={getpass.getuser()}")
     _wait(name)
 
 
 def _wait(name: str) -> None:
+    """Wait until the user has no Slurm job of this name in the queue."""
     started = answered = time.monotonic()
     while True:
         try:
@@ -102,16 +121,15 @@ def _wait(name: str) -> None:
         time.sleep(min(_LONGEST_POLL_SECONDS, 0.5 + (time.monotonic() - started) / 20))
 
 
-def _slurm(*command: str, script: str = "") -> str:
+def _slurm(*command: str, stdin: str = "") -> str:
+    """Run one of Slurm's commands and return its output."""
     # Inside an allocation, its variables would become the new job's requests. Others would filter the queue.
     inherited: tuple[str, ...] = ("SLURM_", "SRUN_", "SQUEUE_", "SCANCEL_")
     if "SLURM_JOB_ID" in os.environ:
         inherited += ("CUDA_VISIBLE_DEVICES",)
-    env = {
-        key: value for key, value in os.environ.items() if key.startswith("SLURM_CONF") or not key.startswith(inherited)
-    }
+    env = {key: os.environ[key] for key in os.environ if key.startswith("SLURM_CONF") or not key.startswith(inherited)}
     try:
-        result = subprocess.run(command, input=script, env=env, capture_output=True, text=True, check=False)
+        result = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, check=False)
     except FileNotFoundError as error:
         raise AacError(f"{command[0]} is not installed here; choose the local backend in cmd.sh") from error
     if result.returncode:

@@ -1,138 +1,156 @@
-"""From the options of `aac.sh` and its YAML files to an `Experiment`."""
+"""Builds an `Experiment` from the options of `run.sh` and the YAML files that they name."""
 
+import os
 from collections.abc import Callable, Mapping
-from functools import partial
+from contextlib import suppress
+from dataclasses import fields, replace
 from pathlib import Path
 
+from espnet2_aac.cache.keys import digest
 from espnet2_aac.config import Conf, flatten, merge, parse_overrides, read_config
 from espnet2_aac.config.inference import InferenceConfig
+from espnet2_aac.config.model import RELEASED_MODEL
 from espnet2_aac.config.training import TrainConfig, read_train_conf
 from espnet2_aac.config.validation import build
 from espnet2_aac.decode import SCORERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.metrics.catalog import resolve_names
 from espnet2_aac.mixup.prompt import LlmSettings
-from espnet2_aac.recipe.experiment import Experiment
+from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
+from espnet2_aac.recipe.options import Options, parse_value
 from espnet2_aac.recipe.variants import variant_of
-from espnet2_aac.train.folder import config_record, read_record
 
-_DESCRIBE_THE_MODEL = ("encoder", "fusion", "postencoder", "model_conf", "decoder", "tokenizer", "embedder", "feats_")
-_AS_GIVEN = (
-    "workdir", "train_set", "valid_set", "mixup_source", "mixup_file", "pretrained_model", "inference_aac_model",
-    "other_encoder_args", "submission_set", "submission_label", "submission_template", "submission_report",
-    "pretrain_tag", "finetune_tag",
-)  # fmt: skip
+_MODEL_KEYS = ("encoder", "fusion", "postencoder", "model_conf", "decoder", "tokenizer", "embedder", "feats_")
 
 
-def configure(options: Mapping[str, str]) -> Experiment:
-    """`options` are the shell's variables, all as text."""
-    pretrain_conf, pretrain_where = _layered(options, "aac", partial(read_train_conf, former=_keeps_former(options)))
-    if options["feats_type"]:
-        pretrain_conf["feats_type"] = options["feats_type"]
-    if options["beats"] != "downloads" and str(pretrain_conf["encoder"]).lower() == "beats":
-        pretrain_conf["encoder_conf"] = {"checkpoint": options["beats"]} | (pretrain_conf.get("encoder_conf") or {})
-    pretrain = TrainConfig.from_conf(pretrain_conf, pretrain_where)
+def configure(texts: Mapping[str, str]) -> Experiment:
+    """Check the options and their YAML files, and resolve them into an experiment. Nothing is written.
 
-    changes, finetune_where = _later_phase(options, "finetune")
-    not_inherited: Conf = {"epoch_clips": None, "set_weights": {}, "own_start_token": []}
-    not_inherited |= {} if options["pretrained_model"] else {"init_param": []}
-    finetune = TrainConfig.from_conf(merge(pretrain_conf | not_inherited, changes), finetune_where)
+    Args:
+        texts: Options by name, as a user types them; one that is left out has its default. The keys `beats` and
+            `mixup_file` hold the paths that `db.sh` calls BEATS and CLOTHO_MIXUPS.
 
-    if finetune.freeze_encoder and not pretrain.freeze_encoder:
-        raise AacError(f"{finetune_where}: an encoder that pre-training changed cannot be frozen again")
-    overridden = flatten(parse_overrides(options["aac_args"], "--aac_args")).keys() & flatten(changes).keys()
-    if overridden and options["pretrained_model"]:
-        raise AacError(f"{finetune_where} sets {min(overridden)} too, and nothing is pre-trained; use --finetune_args")
-
-    llm = None
-    if options["mixup_source"] == "llm":
-        llm = build(
-            LlmSettings, parse_overrides(options["mixup_args"], "--mixup_args", ("model", "prompt")), "--mixup_args"
-        )
-    elif options["mixup_args"]:
-        raise AacError("--mixup_args sets up an LLM, so it needs --mixup_source llm")
-
-    default_tag = _default_tag(options) + "_raw" * (pretrain.feats_type == "raw")
-    members = sorted(options["ensemble_tags"].split())  # so that their order changes nothing
-    if members:
-        default_tag = "_".join(["ensemble", *members])
-    names = (Path(options[name]).stem for name in ("inference_config", "inference_aac_model"))
-    default_inference_tag = "_".join(filter(None, names)) + "_reward" * bool(options["reward_config"])
-    settings = {name: options[name] for name in _AS_GIVEN} | {
-        "tag": options["tag"] or default_tag,
-        "test_sets": options["test_sets"].split(),
-        "pretrain_sets": options["pretrain_sets"].split(),
-        "ensemble_tags": members,
-        "mixup_count": int(options["mixup_count"]),
-        "max_bad_share": float(options["max_bad_share"]),
-        **{
-            name: options[name] == "true"
-            for name in ("mixup_fluency", "score_valid", "retrieval", "compare_with_paper")
-        },
-        "llm": llm,
+    Raises:
+        AacError: If an option or a config is wrong, or two of them contradict each other.
+    """
+    texts = dict(texts)
+    beats, mixup_file = texts.pop("beats", "downloads"), texts.pop("mixup_file", "downloads")
+    options = Options(**{name: parse_value(name, text) for name, text in texts.items()})
+    pretrain, finetune = _training_configs(options, beats)
+    tag = Path(options.aac_config).stem.removeprefix("train_") + ("_raw" if pretrain.feats_type == "raw" else "")
+    settings = {field.name: getattr(options, field.name, None) for field in fields(Experiment)} | {
+        "tag": options.tag or (_ensemble_tag(options) if options.ensemble_tags else tag),
+        "inference_tag": options.inference_tag or _short_inference_tag(options),
+        "ensemble_tags": sorted(options.ensemble_tags),  # so that their order changes nothing
+        "metrics": resolve_names(options.metrics),
+        "mixup_file": mixup_file,
+        "llm": _llm_settings(options),
         "pretrain": pretrain,
         "finetune": finetune,
-        "reward": _reward(options, finetune),
-        "inference": build(InferenceConfig, *_layered(options, "inference")),
-        "inference_tag": options["inference_tag"] or default_inference_tag,
-        "metrics": resolve_names(options["metrics"].split()),
-        "ngpu": int(options["ngpu"]),
+        "reward": _reward_config(options, finetune),
+        "inference": build(InferenceConfig, *_read_with_overrides(options, "inference")),
     }
     experiment = build(Experiment, settings, "the options")
     for name in experiment.inference.rerank_conf:
         SCORERS.target(name)
-    return variant_of(experiment, *options["variant"].split(":", 1)) if ":" in options["variant"] else experiment
+    if not options.inference_tag:
+        experiment = replace(experiment, inference_tag=_distinct_inference_tag(experiment, options.inference_config))
+    return variant_of(experiment, *options.variant.split(":", 1)) if ":" in options.variant else experiment
 
 
-def _later_phase(options: Mapping[str, str], kind: str) -> tuple[Conf, str]:
-    changes, where = _layered(options, kind)
-    if keys := [key for key in changes if str(key).startswith(_DESCRIBE_THE_MODEL)]:
-        raise AacError(f"{where}: {keys[0]!r} describes the model, so it belongs in {options['aac_config']}")
-    return changes, where
+def _training_configs(options: Options, beats: str) -> tuple[TrainConfig, TrainConfig]:
+    """Return the configs of pre-training and of fine-tuning, which inherits all but the data's settings."""
+    conf, where = _read_with_overrides(options, "aac", read_train_conf)
+    if options.feats_type:
+        conf["feats_type"] = options.feats_type
+    if beats != "downloads" and str(conf["encoder"]).lower() == "beats":
+        conf["encoder_conf"] = {"checkpoint": beats} | (conf.get("encoder_conf") or {})
+    pretrain = TrainConfig.from_conf(conf, where)
+    conf |= {"epoch_clips": None, "set_weights": {}, "own_start_token": []}
+    conf |= {} if options.pretrained_model else {"init_param": []}
+    return pretrain, _later_phase(options, "finetune", conf, pretrain)
 
 
-def _reward(options: Mapping[str, str], finetune: TrainConfig) -> TrainConfig | None:
-    """Its config is laid over fine-tuning's, with the reward as one more loss term."""
-    if not options["reward_config"]:
-        if options["reward_args"]:
-            raise AacError("--reward_args is laid over --reward_config, which is not given")
-        return None
-    changes, where = _later_phase(options, "reward")
-    own: Conf = {"epoch_clips": None, "init_param": [], "start_from": None, "losses": {"reward": 1.0}}
-    reward = TrainConfig.from_conf(merge(merge(finetune.to_conf(), own), changes), where)
-    if reward.freeze_encoder and not finetune.freeze_encoder:
-        raise AacError(f"{where}: an encoder that fine-tuning changed cannot be frozen again")
-    return reward
+def _reward_config(options: Options, finetune: TrainConfig) -> TrainConfig | None:
+    """Return the config of reward training, if it is asked for: fine-tuning's, with the reward as one more loss."""
+    if options.reward_args and not options.reward_config:
+        raise AacError("--reward_args overrides keys of --reward_config, which is not given")
+    changes: Conf = {"epoch_clips": None, "init_param": [], "start_from": None, "losses": {"reward": 1.0}}
+    inherited = merge(finetune.to_conf(), changes)
+    return _later_phase(options, "reward", inherited, finetune) if options.reward_config else None
 
 
-def _default_tag(options: Mapping[str, str]) -> str:
-    return Path(options["aac_config"]).stem.removeprefix("train_")
+def _later_phase(options: Options, phase: str, inherited: Conf, previous: TrainConfig) -> TrainConfig:
+    """Return the config of a phase after pre-training: what it inherits, overridden by its YAML file and options."""
+    changes, where = _read_with_overrides(options, phase)
+    if keys := [key for key in changes if str(key).startswith(_MODEL_KEYS)]:
+        raise AacError(f"{where}: {keys[0]!r} describes the model, so it belongs in {options.aac_config}")
+    overridden = flatten(parse_overrides(options.aac_args, "--aac_args")).keys() & flatten(changes).keys()
+    if overridden and options.pretrained_model and phase == "finetune":
+        raise AacError(f"{where} sets {min(overridden)} too, and nothing is pre-trained; use --finetune_args")
+    config = TrainConfig.from_conf(merge(inherited, changes), where)
+    if config.freeze_encoder and not previous.freeze_encoder:
+        raise AacError(f"{where}: an encoder that the phase before has trained cannot be frozen again")
+    return config
 
 
-def _keeps_former(options: Mapping[str, str]) -> bool:
-    """Whether the config has replaced another one, which this experiment was trained with. One that has not been
-    trained yet does as its work folder's default experiment did."""
-    confs = [read_train_conf(Path(options["aac_config"]), former) for former in (False, True)]
-    if confs[0] == confs[1]:
-        return False
-    own = [options["tag"]] if options["tag"] else [_default_tag(options) + "_raw" * (options["feats_type"] == "raw")]
-    folders = (
-        Path(options["workdir"], "exp", tag, phase)
-        for tag in (*own, options["pretrain_tag"], options["finetune_tag"], "train")
-        for phase in ("pretrain", "finetune")
-    )
-    recorded = next(filter(None, map(read_record, folders)), None)
-    if recorded is None:
-        return False
-    now, before = (config_record(TrainConfig.from_conf(conf, options["aac_config"]), []) for conf in confs)
-    keys = now.keys() | before.keys()
-    return sum(recorded.config.get(key) == before.get(key) for key in keys) > sum(
-        recorded.config.get(key) == now.get(key) for key in keys
-    )
+def _llm_settings(options: Options) -> LlmSettings | None:
+    """Return the settings of the LLM that writes mix-up captions, if one does."""
+    if options.mixup_source == "llm":
+        conf = parse_overrides(options.mixup_args, "--mixup_args", free_text=("model", "prompt"))
+        return build(LlmSettings, conf, "--mixup_args")
+    if options.mixup_args:
+        raise AacError("--mixup_args sets up an LLM, so it needs --mixup_source llm")
+    return None
 
 
-def _layered(options: Mapping[str, str], kind: str, read: Callable[[Path], Conf] = read_config) -> tuple[Conf, str]:
-    """`--<kind>_config` with `--<kind>_args` laid over it, and how messages name the two."""
-    path, overrides = options[f"{kind}_config"], options[f"{kind}_args"]
+def _read_with_overrides(options: Options, kind: str, read: Callable[[Path], Conf] = read_config) -> tuple[Conf, str]:
+    """Return the file `--<kind>_config` overridden by `--<kind>_args`, and how error messages name the two."""
+    path, overrides = getattr(options, f"{kind}_config"), getattr(options, f"{kind}_args")
     conf = merge(read(Path(path)), parse_overrides(overrides, f"--{kind}_args"))
     return conf, f"{path} with --{kind}_args" if overrides else path
+
+
+def _ensemble_tag(options: Options) -> str:
+    """Name an ensemble after its members, with a hash if other members could give the same name.
+
+    `a_b c` and `a b_c` are such a pair. An ensemble that is stored under the name without a hash keeps it.
+    """
+    members = tuple(sorted(options.ensemble_tags))
+    tag = "_".join(["ensemble", *members])
+    is_ambiguous = "_" in "".join(members)
+    with suppress(AacError, OSError):
+        is_ambiguous = Experiment.load(Path(options.workdir, "exp", tag, PLAN_FILE)).ensemble_tags != members
+    return f"{tag}-{digest(members)[:6]}" if is_ambiguous else tag
+
+
+def _short_inference_tag(options: Options) -> str:
+    """Name a decoding after the file names of its config and model, such as `decode_3epoch`."""
+    names = Path(options.inference_config).stem, Path(options.inference_aac_model).stem
+    return "_".join(filter(None, [*names, "reward" if options.reward_config else ""]))
+
+
+def _distinct_inference_tag(experiment: Experiment, config: str) -> str:
+    """Add a hash to the short inference tag if another config or model could have the same one.
+
+    A YAML file in the recipe's `conf/`, a checkpoint of the experiment and the authors' release need no hash.
+    A decoding with this model and these settings that is stored under the short tag keeps it.
+    """
+    tag, model, path = experiment.inference_tag, _location(experiment.inference_aac_model, experiment), Path(config)
+    with suppress(AacError, OSError):
+        stored = Experiment.load(experiment.decode_dir(PLAN_FILE))
+        if (_location(stored.inference_aac_model, stored), stored.inference) == (model, experiment.inference):
+            return tag
+    in_conf = path.parent.resolve() == Path("conf").resolve() and path.suffix == ".yaml"
+    if in_conf and not path.stem.endswith("_reward") and (not experiment.imports or model == RELEASED_MODEL):
+        return tag
+    return f"{tag}-{digest(path.name if in_conf else _location(config, experiment), model)[:6]}"
+
+
+def _location(source: str, experiment: Experiment) -> str:
+    """Spell a path in one way, and relative to the work folder if it lies in it. A hub id stays as it is."""
+    if not os.path.isabs(source) and not os.path.exists(source):
+        return source
+    path, workdir = Path(os.path.abspath(source)), Path(experiment.workdir).resolve()
+    path = path.parent.resolve() / path.name
+    return f"./{path.relative_to(workdir)}" if path.is_relative_to(workdir) else str(path)

@@ -1,11 +1,9 @@
-"""All settings of one `run.sh` call, resolved once and stored for its steps to read."""
+"""Holds the settings of one `run.sh` call, which are resolved once and stored for its steps to read."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal, Self
-
-from pydantic import Field, NonNegativeInt, PositiveInt
+from typing import Self
 
 from espnet2_aac.cache.keys import digest
 from espnet2_aac.config.inference import InferenceConfig
@@ -14,64 +12,41 @@ from espnet2_aac.config.validation import build, require, settings
 from espnet2_aac.data import formats
 from espnet2_aac.dumps.workspace import LEFT_OUT_FILE, Workspace
 from espnet2_aac.mixup.prompt import LlmSettings
+from espnet2_aac.recipe.options import EvaluationOptions, TrainingOptions
 
 PLAN_FILE = "experiment.json"
 
 
 @dataclass(frozen=True)
 class Phase:
-    """Of training: a config, its data and its start."""
+    """One phase of training (pre-training, fine-tuning or reward training), with its config, data and first weights."""
 
     name: str
     folder: Path
     config: TrainConfig
-    sets: tuple[str, ...]  # the recorded ones
+    sets: tuple[str, ...]  # the sets that it trains on, without the mix-ups
     with_mixups: bool
     start: "Phase | str | None"  # the phase before it, or a model from elsewhere
 
 
 @settings
-class Experiment:
-    """`options.sh` explains each option. One that version 1 lacked has a default here."""
+class Experiment(TrainingOptions, EvaluationOptions):
+    """The options that describe an experiment, together with the configs that its other options resolve to.
 
-    workdir: str
-    tag: str
-    train_set: str
-    valid_set: str
-    test_sets: tuple[str, ...]
-    pretrain_sets: tuple[str, ...]
-    mixup_source: Literal["published", "llm", "rule", "none"]
-    mixup_count: PositiveInt
-    mixup_file: str
-    mixup_fluency: bool
-    llm: LlmSettings | None
-    pretrain: TrainConfig
-    finetune: TrainConfig
-    pretrained_model: str
-    inference: InferenceConfig
-    inference_tag: str
-    inference_aac_model: str
-    metrics: tuple[str, ...]
-    ngpu: NonNegativeInt
-    other_encoder_args: str
-    submission_set: str
-    submission_label: str
-    submission_template: str
-    submission_report: str
-    pretrain_tag: str = ""
-    max_bad_share: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    compare_with_paper: bool = False
-    score_valid: bool = False
-    ensemble_tags: tuple[str, ...] = ()
-    retrieval: bool = False
+    `configure` builds one. `options.py` declares and explains the inherited fields.
+    """
+
+    pretrain: TrainConfig = field(kw_only=True)
+    finetune: TrainConfig = field(kw_only=True)
+    inference: InferenceConfig = field(kw_only=True)
     reward: TrainConfig | None = None
-    finetune_tag: str = ""
+    llm: LlmSettings | None = None
+    mixup_file: str = "downloads"  # the published mix-ups; "downloads" means that they are fetched
 
     def __post_init__(self) -> None:
         require(self.train_set and self.valid_set and self.test_sets, "name a train_set, a valid_set and test_sets")
-        require(
-            not (self.pretrain_tag and self.pretrained_model), "give --pretrain_tag or --pretrained_model, not both"
-        )
+        has_two_starts = self.pretrain_tag and self.pretrained_model
+        require(not has_two_starts, "give --pretrain_tag or --pretrained_model, not both")
         names = self.tag, self.pretrain_tag or self.tag, self.inference_tag, *self.training_sets, *self.decoded_sets
         for name in *names, self.finetune_tag or self.tag, *self.ensemble_tags:
             require("/" not in name and name not in ("", ".", ".."), f"{name!r} cannot be the name of a folder")
@@ -82,33 +57,40 @@ class Experiment:
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """Read an experiment that `save` wrote. Raises `AacError` if the file is damaged or of a newer release."""
         return build(cls, formats.load("experiment", path), str(path))
 
     def save(self, path: Path) -> None:
+        """Write the experiment to a JSON file."""
         formats.save("experiment", path, asdict(self))
 
     def save_for_run(self) -> Path:
-        """Under a name of its own, since another run of the same tag may have other settings."""
+        """Write the experiment to a file for this run's jobs to read, and return its path.
+
+        The file is named after the settings, since another run of the same tag may have different ones.
+        """
         self.save(path := self.folder / "plans" / f"{digest(self)}.json")
         return path
 
     @property
     def folder(self) -> Path:
+        """The experiment's folder, `exp/<tag>`."""
         return Path(self.workdir, "exp", self.tag)
 
     def decode_dir(self, name: str) -> Path:
+        """Return the folder that holds the captions and scores of the set `name`."""
         return self.folder / "decode" / self.inference_tag / name
 
     @cached_property
     def workspace(self) -> Workspace:
-        """Only a set that is pre-trained on, and nothing else, may have bad clips."""
+        """The data and dumps that the experiment uses. Only a set that is just pre-trained on may have bad clips."""
         tolerant = set(self.training_sets) - {self.train_set, self.valid_set, *self.test_sets}
         shares, left_out = dict.fromkeys(tolerant, self.max_bad_share), self.folder / LEFT_OUT_FILE
         return Workspace(Path(self.workdir), self.pretrain, self.training_sets, self.pretrained_model, shares, left_out)
 
     @property
     def phases(self) -> list[Phase]:
-        """Stage 8 runs pre-training and stage 9 the rest. With nothing else to pre-train on, the train_set serves."""
+        """The phases of training, in order. Without mix-ups or `pretrain_sets`, pre-training uses the `train_set`."""
         if not self.trains:
             return []
         phases: list[Phase] = []
@@ -125,6 +107,7 @@ class Experiment:
 
     @property
     def trains(self) -> bool:
+        """Whether the experiment trains a model, and does not just decode with given ones."""
         return not self.imports and not self.ensemble_tags
 
     @property
@@ -135,30 +118,34 @@ class Experiment:
 
     @property
     def pretrains(self) -> bool:
+        """Whether training starts with pre-training, and not from `pretrained_model`."""
         return self.trains and not self.pretrained_model
 
     @property
     def has_mixups(self) -> bool:
+        """Whether the experiment pre-trains on mix-ups."""
         return self.pretrains and self.mixup_source != "none"
 
     @property
     def training_sets(self) -> list[str]:
-        """The recorded sets that are trained on, without the mix-ups."""
+        """The sets that any phase trains on, without the mix-ups."""
         if not self.trains:
             return []
         return list(dict.fromkeys([*self.pretrain_sets, self.train_set])) if self.pretrains else [self.train_set]
 
     @property
     def scored_sets(self) -> list[str]:
-        return list(dict.fromkeys([*self.test_sets, *[self.valid_set] * self.score_valid]))
+        """The sets that stage 12 scores."""
+        return list(dict.fromkeys([*self.test_sets, self.valid_set] if self.score_valid else self.test_sets))
 
     @property
     def decoded_sets(self) -> list[str]:
-        """The validation set is sampled too, so that reranking weights can be tuned at any later time."""
+        """The sets that stage 10 decodes. Sampling covers the validation set, so that reranking can be tuned later."""
         if self.inference.method == "beam":
             return self.scored_sets
         return list(dict.fromkeys([self.valid_set, *self.test_sets]))
 
     @property
     def recorded_sets(self) -> list[str]:
+        """Every set of recordings that the experiment reads, which leaves out the mix-ups."""
         return list(dict.fromkeys([*self.training_sets, self.valid_set, *self.test_sets]))

@@ -51,6 +51,7 @@ def test_a_config_as_people_type_it(tmp_path):
         ("encoder_conf: &a {b: *a}", "levels deep"),
         ("k0: &k0 [1]\n" + "".join(f"k{i + 1}: &k{i + 1} [{f'*k{i},' * 9}]\n" for i in range(9)), "100,000 values"),
         ("base: c.yaml", "leads back to itself"),
+        ("formerly: old.yaml", "'formerly' is no longer read.*old.yaml, give that file as --aac_config"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, text, message):

@@ -57,6 +57,7 @@ def kill_often_then_finish(command, stages, seed):
     shell.run(command)
 
 
+@pytest.mark.slow
 def test_killed_at_seeded_moments_and_with_other_jobs_the_captions_are_the_same(undisturbed, tmp_path):
     kill_often_then_finish(shell.tiny_recipe(tmp_path, tmp_path, nj=2), (3, 7, 9), seed=0)
     assert (tmp_path / RANKED).read_text() == (undisturbed[1] / RANKED).read_text()

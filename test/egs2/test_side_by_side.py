@@ -1,16 +1,13 @@
 """Several runs in one work folder."""
 
 import os
-import re
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.jobs.slurm import job_name
-from test.support import shell, tiny
+from test.support import shell
 from test.support.work import Work
 
 # Each tag's training waits until the other's has begun, so they cannot have taken turns.
@@ -26,6 +23,7 @@ def start(command, **options):
     return subprocess.Popen(command, env=shell.environment(), start_new_session=True, **pipes, **options)
 
 
+@pytest.mark.slow
 def test_two_tags_started_together_share_each_dump_train_at_once_and_get_their_own_captions(tmp_path):
     (meeting := tmp_path / "meeting").mkdir()
     tags = {"a": {"mixup_count": "12"}, "b": {"mixup_count": "20"}}
@@ -45,10 +43,11 @@ def test_two_tags_started_together_share_each_dump_train_at_once_and_get_their_o
     assert ranked(tmp_path / "both", "a") != ranked(tmp_path / "both", "b")
 
 
+@pytest.mark.slow
 def test_one_tag_decodes_while_another_trains_and_sigterm_ends_a_runs_jobs(work, tmp_path):
     (meeting := tmp_path / "meeting").mkdir()
     options = work.options | {"workdir": work.root, "nj": 1, "num_threads": 1}
-    options = {key: value for key, value in options.items() if value and key not in ("mixup_file", "beats")}
+    options = {key: value for key, value in options.items() if value}
     waiting = shell.recipe("synth", **options | {"tag": "waits", "stage": 8, "aac_args": MEETING.format(meeting)})
     with start(waiting) as training:
         shell.wait_until(lambda: any(meeting.iterdir()) or training.poll() is not None)
@@ -71,34 +70,3 @@ def test_a_sweep_over_fine_tuning_shares_one_pretraining_as_the_refusal_advises(
     assert not (work.root / "exp/same/pretrain").exists()
     with pytest.raises(AacError, match=r"exp/tiny/pretrain: was trained with other settings: seed was 0"):
         work.run(tag="other", pretrain_tag="tiny", aac_args="--seed 1")
-
-
-def test_slurm_jobs_are_named_after_their_step_and_tag(monkeypatch):
-    monkeypatch.setenv("AAC_WORKDIR", "/w")
-    logs = "a/log/mix_audio.JOB.log", "b,c/log/mix_audio.JOB.log", "a/log/x/decode.JOB.log", "a/log/y/decode.JOB.log"
-    names = [job_name(Path("/w/exp", log)) for log in logs]
-    assert [name[:-9] for name in names] == ["mix_audio-a", "mix_audio-b_c", "decode-a", "decode-a"]
-    assert len(set(names)) == 4
-
-
-@pytest.mark.parametrize(
-    ("command", "jobs"),
-    [
-        ("python3 -m espnet2_aac.bin.launch", 2),
-        ("utils/run.pl", 2),
-        ("slurm.pl", 32),
-        ("espnet2_aac.bin.launch --slurm c", 32),
-    ],
-)
-def test_on_one_machine_there_is_one_job_a_gpu(command, jobs):
-    script = f". {tiny.TEMPLATE}/utils/steps.sh; gpu_jobs 32; gpu_jobs 1"
-    assert shell.run(["bash", "-c", script], cuda_cmd=command, ngpu=2).stdout.split() == [str(jobs), "1"]
-
-
-@pytest.mark.parametrize(("visible", "expected"), [(4, "0101"), (1, "0000")])
-def test_a_jobs_gpu_follows_from_its_number_under_any_launcher(monkeypatch, visible, expected):
-    from espnet2_aac.jobs.job import job_device
-
-    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    monkeypatch.setattr("torch.cuda.device_count", lambda: visible)
-    assert "".join(re.sub(r"\D", "", job_device(job, 2)) for job in range(1, 5)) == expected

@@ -52,7 +52,7 @@ def test_the_recipe_redoes_a_cancelled_job_and_gives_the_captions_of_a_local_run
 
 def test_two_tags_train_at_once_and_a_third_decodes_meanwhile(slurm, work, tmp_path):
     (meeting := tmp_path / "meeting").mkdir()
-    options = {key: value for key, value in work.options.items() if value and key not in ("mixup_file", "beats")}
+    options = {key: value for key, value in work.options.items() if value}
     options |= {"workdir": work.root, "nj": 1, "num_threads": 1}
     training = options | {"stage": 8, "stop_stage": 8, "aac_args": MEETING.format(meeting)}
     with subprocess.Popen(shell.recipe("synth", **training | {"tag": "a"}), env=shell.environment(**slurm)) as first:

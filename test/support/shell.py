@@ -24,6 +24,12 @@ def recipe(name, script="run.sh", **options):
     return [str(tiny.ROOT / "egs2" / name / "aac1" / script), *words]
 
 
+def arguments_of_run_sh(folder):
+    """What a recipe's run.sh gives to aac.sh."""
+    script = 'exec() { shift; printf "%s\\0" "$@"; }; . "$0"'
+    return run(["bash", "-c", script, folder / "run.sh"]).stdout.split("\0")[:-1]
+
+
 def tiny_recipe(configs, workdir, script="run.sh", **options):
     """The synthetic recipe on the tiny model, with one thread, as the tests run two at a time."""
     return recipe("synth", script, **tiny.write_configs(configs) | {"workdir": workdir, "num_threads": 1} | options)

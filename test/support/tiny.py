@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from espnet2_aac.corpora import scenes, synth
+from espnet2_aac.recipe.options import read_command_line
 
 ROOT = Path(__file__).parents[2]
 TEMPLATE = ROOT / "egs2" / "TEMPLATE" / "aac1"
@@ -126,6 +126,4 @@ def write_configs(folder):
 
 
 def shell_defaults():
-    lines = re.findall(r"^(\w+)=(.*)", (TEMPLATE / "options.sh").read_text(), re.MULTILINE)
-    defaults = {name: "".join(shlex.split(value, comments=True)) for name, value in lines}
-    return defaults | {"mixup_file": "downloads", "beats": "downloads"}
+    return read_command_line([], caller=".")

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # The stages of audio captioning, for every corpus. A recipe links to this file and calls it from run.sh.
-# shellcheck source-path=SCRIPTDIR
+# espnet2_aac/recipe/options.py declares the options. Each becomes a variable here, such as $ngpu.
+# shellcheck source-path=SCRIPTDIR disable=SC2154
 set -euo pipefail
 caller=$PWD
 template=$(dirname "$(realpath "$0")")
@@ -28,10 +29,10 @@ stage1() {
     if [[ -x local/download.sh ]]; then corpora=$(local/download.sh --survey); fi
     read -ra launcher <<<"$cuda_cmd"
     if ((gpus > 0)) && gpu_failure=$("${launcher[@]}" --gpu "$gpus" "$exp/log/check_gpu.$$.log" \
-        python3 -m espnet2_aac.bin.check_gpu "$gpus" 2>&1); then
+        python3 -m espnet2_aac.bin.recipe check_gpu "$gpus" 2>&1); then
         gpu_failure=
     fi
-    aac check_setup "$plan" --corpora="$corpora" --gpu-failure="$gpu_failure"
+    aac check_setup "$plan" --corpora="$corpora" --gpu_failure="$gpu_failure"
     if [[ -x local/download.sh ]]; then with_lock downloads local/download.sh; fi
 }
 
@@ -106,7 +107,7 @@ stage13() {
 stage14() {
     local systems listed plans plan_of_system skippable=""
     read -ra systems <<<"$submission_tags"
-    listed=$(aac submit --check "$plan" "${systems[@]}")
+    listed=$(aac list_systems "$plan" "${systems[@]}")
     mapfile -t plans <<<"$listed"
     for plan_of_system in "${plans[@]}"; do
         plan=$plan_of_system stage10 "$submission_set"
@@ -117,12 +118,12 @@ stage14() {
 
 run_stages() {
     local plan exp number skippable=""
-    plan=$(aac configure "${settings[@]}")
+    plan=$(aac plan "$stage" "$stop_stage" "${settings[@]}")
     exp=$(dirname "$(dirname "$plan")")
     for ((number = stage; number <= stop_stage; number++)); do
         echo "Stage $number: ${titles[number]}" >&2
         if ((number == (stage > 3 ? stage : 3))); then
-            skippable=$(aac status "$number" "$stop_stage" --skippable "$plan")  # so a rerun asks only once
+            skippable=$(aac current_steps "$plan" "$number" "$stop_stage")  # so that a rerun asks only once
             if ((number <= 9)); then single "$train_cmd" 0 load_parts; fi
         fi
         "stage$number"
@@ -130,23 +131,16 @@ run_stages() {
 }
 
 usage() {
-    printf 'Usage: ./run.sh [--config FILE] [--OPTION VALUE]...\n\nStages\n'
+    printf 'Usage: ./run.sh [--config FILE] [--OPTION VALUE]...\n\nThe recipe has these stages.\n'
     for number in "${!titles[@]}"; do printf '  %2d  %s\n' "$number" "${titles[number]}"; done
-    while IFS= read -r line; do
-        if [[ $line =~ ^##\ (.*) ]]; then
-            printf '\n%s\n' "${BASH_REMATCH[1]}"
-        elif [[ $line =~ ^([a-z_]+)=[^#]*#\ (.*) ]]; then
-            local name=${BASH_REMATCH[1]}
-            printf '  --%-20s %s%s\n' "$name" "${BASH_REMATCH[2]}" "${!name:+ [${!name}]}"
-        fi
-    done <"$template/options.sh"
+    printf '%s\n' "$help"
 }
 
-. "$template/options.sh"
 . "$template/utils/parse_options.sh"
 . "$template/utils/signals.sh"
 . "$template/utils/steps.sh"
 parse_options "$@"
+if [[ -n $help ]]; then usage && exit; fi
 ((1 <= stage && stage <= 14 && stop_stage <= 14)) || die "the stages are numbered from 1 to 14"
 ((stage <= stop_stage)) || die "--stage $stage is after --stop-stage $stop_stage; raise that too"
 . ./path.sh
@@ -172,12 +166,11 @@ for name in CLOTHO AUDIOCAPS WAVCAPS MACS CLOTHO_MIXUPS ESC10 BEATS; do export "
 export workdir pretrain_sets  # for the scripts in local/
 export AAC_WORKDIR=$workdir   # names our Slurm jobs
 
-settings=("mixup_file=$CLOTHO_MIXUPS" "beats=$BEATS")
-for name in "${option_names[@]}"; do settings+=("$name=${!name}"); done
+settings+=("workdir=$workdir" "mixup_file=$CLOTHO_MIXUPS" "beats=$BEATS")
 if [[ $status == true ]]; then
     aac status "$stage" "$stop_stage" "${settings[@]}"
     exit
 fi
 { mkdir -p "$workdir" && : >>"$workdir/.data.lock"; } 2>/dev/null ||
-    die "$workdir: cannot be written. Give a --workdir that can"
+    die "$workdir: cannot be written. Give a --workdir that you may write to"
 stoppable run_stages

@@ -1,7 +1,5 @@
 # The paper's structure, small enough to learn five simple sounds on a CPU in a minute. It downloads nothing.
 
-formerly: train_hub.yaml  # a work folder that was trained with that config goes on using it
-
 encoder: beats
 encoder_conf:
   checkpoint: none      # untrained: these sounds differ enough in a random projection
