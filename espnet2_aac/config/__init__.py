@@ -159,7 +159,9 @@ def _parse_yaml(text: str | bytes, where: object) -> Any:
         content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise AacError(f"{where}{line}: not valid YAML: {error.problem}") from error
+        no_break_space = error.problem_mark and "\xa0" in (error.problem_mark.buffer or "")
+        hint = ". It holds a no-break space, as text from a web page may; type a plain one" if no_break_space else ""
+        raise AacError(f"{where}{line}: not valid YAML: {error.problem}{hint}") from error
     except yaml.YAMLError as error:
         raise AacError(f"{where}: not YAML text; save it as UTF-8") from error
     except ValueError as error:  # such as 2024-13-45, which YAML takes for a date

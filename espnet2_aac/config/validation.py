@@ -95,6 +95,8 @@ def _checkable(annotation: Any) -> Any:
     if origin in (types.UnionType, typing.Union) and types.NoneType in options:
         others = [option for option in options if option is not types.NoneType]
         return typing.Optional[_checkable(others[0]) if len(others) == 1 else Any]  # noqa: UP045
+    if origin is typing.Annotated and options[0] in (int, float):  # such as pydantic's PositiveInt
+        return annotation
     if annotation in (bool, int, float, str) or origin is Literal or dataclasses.is_dataclass(annotation):
         return annotation
     return {tuple: tuple[Any, ...], dict: dict[str, Any]}.get(origin or annotation, Any)

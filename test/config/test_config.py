@@ -1,9 +1,11 @@
 import inspect
 
 import pytest
+from pydantic import PositiveInt
 
 from espnet2_aac.config import merge, parse_overrides
 from espnet2_aac.config.training import TrainConfig, read_train_conf
+from espnet2_aac.config.validation import check_arguments
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import POSTENCODERS
@@ -31,6 +33,7 @@ def test_a_config_as_people_type_it(tmp_path):
         ("max_epoch: 3\nmax_epoch: 4", "line 2.*set twice"),
         ("a: [1\nb: 2", "line 2: not valid YAML"),
         ("- 1", "expected lines"),
+        ("seed:\xa01\nmax_epoch: 2", "no-break space"),
         ("batch_size: 1", "at least 2"),
         ("best_model_criterion: [[valid, accuracy, max]]", "best_model_criterion: expected"),
         ("best_model_criterion: [[valid, acc]]", "then min or max"),
@@ -57,6 +60,15 @@ def test_a_config_as_people_type_it(tmp_path):
 def test_a_mistake_is_named(tmp_path, text, message):
     with pytest.raises(AacError, match=f"c.yaml.*{message}"):
         load(tmp_path, text)
+
+
+def test_the_range_that_a_component_declares_for_an_argument_is_checked():
+    def component(stack: PositiveInt = 1, most: PositiveInt | None = None): ...
+
+    assert check_arguments(component, {"stack": 2, "most": None}, "conf") == {"stack": 2, "most": None}
+    for name in "stack", "most":
+        with pytest.raises(AacError, match=f"conf: {name} must be above 0, not 0"):
+            check_arguments(component, {name: 0}, "conf")
 
 
 def test_overrides_are_laid_over_a_config_and_a_new_component_starts_afresh():

@@ -65,8 +65,10 @@ def test_help_and_a_mistyped_option_need_no_installation(tmp_path):
     (tmp_path / "python3").write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$@"\n')
     (tmp_path / "python3").chmod(0o755)
     bare = {"PATH": f"{tmp_path}:/usr/bin:/bin", "PYTHONPATH": None}
-    text = shell.run([recipe / "run.sh", "--help"], **bare).stdout
-    assert " 14  Build a DCASE submission" in text and "[1000]" in text
+    (tmp_path / "my.conf").write_text("tag=Zoë", "utf-8")
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    text = shell.run([recipe / "run.sh", "--config", tmp_path / "my.conf", "--help"], **bare, **ascii_locale).stdout
+    assert " 14  Build a DCASE submission" in text and "[1000]" in text and "[Zoë]" in text
     error = shell.run([recipe / "run.sh", "--stop-stge", "3"], succeeds=False, **bare).stderr
     assert error.startswith("Error: the command line: unknown option --stop-stge") and error.count("\n") == 1
 

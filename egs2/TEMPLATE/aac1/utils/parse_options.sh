@@ -24,7 +24,9 @@ parse_options() {  # [THE RECIPE'S OPTIONS --] THE USER'S OPTIONS
     done
     # shellcheck source=egs2/TEMPLATE/aac1/path.sh
     [[ -n $python ]] || . ./path.sh
-    mapfile -d '' settings < <(PYTHONPATH=$root "${python:-python3}" -S -m espnet2_aac.recipe.options "$caller" "$@")
+    mapfile -d '' settings < <(
+        PYTHONPATH=$root PYTHONUTF8=1 "${python:-python3}" -S -m espnet2_aac.recipe.options "$caller" "$@"
+    )
     ((${#settings[@]})) || exit 1  # it has said why
     # shellcheck disable=SC2034
     help=
