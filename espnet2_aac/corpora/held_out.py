@@ -23,7 +23,7 @@ type Origin = tuple[Literal["freesound", "youtube", "file"], str]
 
 YOUTUBE_ID = r"[A-Za-z0-9_-]{11}"
 _NO_ID = "not found"  # as Clotho's metadata has it
-_DCASE_COLUMNS = ["index", "id"]  # of the list of Freesound ids that DCASE forbids
+_DCASE_COLUMNS = {"index", "id"}  # of the list of Freesound ids that DCASE forbids
 
 
 @dataclass
@@ -81,15 +81,14 @@ def read_held_out(tables: Sequence[Path], encoding: str | None = None, by_name: 
     expected = f"one of the columns {', '.join(columns)} (of Clotho, give clotho_metadata_*.csv)"
 
     def is_header(names: list[str]) -> bool:
-        return names == _DCASE_COLUMNS or any(name in columns for name in names)
+        return any(name in columns for name in names) or ({*names} >= _DCASE_COLUMNS and "file_name" not in names)
 
     for table in tables:
-        rows = list(read_table(table, is_header, expected, encoding or "ISO-8859-1"))
-        if not rows:
-            raise AacError(f"{table}: no rows under the header")
-        for origins in map(_origins, rows):
-            held_out.origins |= dict.fromkeys(origins, table.name)
-            held_out.without_id.update([] if origins else [table.name])
+        rows = [_origins(row) for row in read_table(table, is_header, expected, encoding or "ISO-8859-1")]
+        if not any(rows):
+            raise AacError(f"{table}: no row has an id, so nothing could be left out")
+        held_out.origins |= {origin: table.name for origins in rows for origin in origins}
+        held_out.without_id += Counter({table.name: rows.count([])})
     return held_out
 
 
@@ -106,10 +105,11 @@ def file_origin(name: str) -> Origin:
 
 def _origins(row: Row) -> list[Origin]:
     """Return the origins of one row of a held-out table."""
-    cells = {"sound_id": row.cells["id"]} if list(row.cells) == _DCASE_COLUMNS else row.cells
-    if not cells.keys() & {"sound_id", "youtube_id"}:
+    cells = row.cells
+    if "file_name" in cells and not cells.keys() & {"sound_id", "youtube_id"}:
         return [file_origin(cells["file_name"])]
-    sound, video = (cells.get(column, "").strip() for column in ("sound_id", "youtube_id"))
+    video = cells.get("youtube_id", "").strip()
+    sound = cells.get("sound_id", "" if "youtube_id" in cells else cells.get("id", "")).strip()
     if not (origins := freesound_origin(sound)) and sound.lower() not in ("", _NO_ID):
         raise AacError(f"{row.where}: {sound!r} is no Freesound id, so a leak of this clip would go unseen")
     if video and not re.fullmatch(YOUTUBE_ID, video):

@@ -19,7 +19,9 @@ _TIME_COLUMN = re.compile(
     r"(?:(?P<start>start|begin|onset|from)|(?P<end>end|stop|to)|(?P<offset>offset)|(?P<duration>duration|dur))"
     r"(?:_?time(?:stamp)?)?_?(?:in_)?(?:s|secs?|seconds?|(?P<ms>ms|msec|milliseconds?)|(?P<other>samples?|frames?|min))?"
 )
-_POSITION_COLUMN = re.compile(r"(^|_)(start|begin|onset|offset|end|stop|segment|span)|^(time(stamp|code)?s?|t[01])$")
+_POSITION_COLUMN = re.compile(
+    r"(^|_)(start|begin|onset|offset|end|stop|segment|span|chan|track)|^(time(stamp|code)?s?|t[01])$"
+)
 _DATE = re.compile(r"\d{4}-\d\d-|\d[/.]\d\d?[/.]\d")
 _TIME = re.compile(r"((?:\d+:){0,2})(\d*[.,]?\d+(?:[eE][+-]?0?\d)?)(?: ?s)?")
 _FRAGMENT = re.compile(r"(.+)#(?:t=([\d:.]+)(?:,([\d:.]+))?)?(?:&?channel=(\d+))?(?<!#)")

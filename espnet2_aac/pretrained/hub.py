@@ -178,8 +178,8 @@ class _CachedFiles(Selection):
         if not path.is_symlink() or _has_checksum(path, path.readlink().name):  # a blob is named by its checksum
             return True
         blob = path.resolve()
-        aside = blob.replace(f"{blob}.wrong-{blob.stat().st_mtime_ns}")  # not deleted: a person may have edited it
-        logger.warning("%s: the cached %s has the wrong checksum, so it was moved to %s", self._source, name, aside)
+        logger.warning("%s: the cached %s has the wrong checksum; moving %s aside", self._source, name, blob)
+        blob.replace(f"{blob}.wrong-{blob.stat().st_mtime_ns}")  # not deleted, since a person may have edited it
         return False
 
     def _has(self, name: str) -> bool:
@@ -273,7 +273,8 @@ def _has_checksum(path: Path, etag: str) -> bool:
     if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", etag) or read_cached_bytes(*entry):
         return True
     git_sha1 = partial(hashlib.sha1, b"blob %d\0" % stat.st_size)
-    for algorithm in [hashlib.sha256] if len(etag) == 64 else [git_sha1, hashlib.sha1]:
+    algorithms: list[Any] = ["sha256"] if len(etag) == 64 else [git_sha1, "sha1"]
+    for algorithm in algorithms:
         with path.open("rb") as stream:
             if hashlib.file_digest(stream, algorithm).hexdigest() == etag:
                 write_cached_bytes(*entry, b"verified")

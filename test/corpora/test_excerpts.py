@@ -76,6 +76,7 @@ def test_two_channels_of_a_file_are_two_clips(prepare, column, first, second):
         (two_rows("start;end", "0;1500", "1500;3000"), "line 3: the excerpt does not fit in 'walk.wav'"),
         (two_rows("start_sample;end_sample", "0;800", "800;1600"), "in seconds"),
         (two_rows("channel", "1", "2"), "counts from 0 or from 1"),
+        (two_rows("channel", "ch1", "ch2"), "line 3: 'walk.wav' has another 'channel'"),
         (two_rows("time", "0:00-0:01", "0:01-0:03"), "line 3: 'walk.wav' has another 'time'"),
         (two_rows("youtube_id;start_time", "v;0", "v;30"), "line 3: 'walk.wav' has another 'start_time'"),
     ],

@@ -180,6 +180,8 @@ def test_a_bad_line_is_named(tmp_path, cli, line, message):
     [
         ("youtube_id\n#NAME?\n", "line 2: '#NAME\\?' is no YouTube id"),
         ("file_name;sound_id\na.wav;117,790\n", "line 2: '117,790' is no Freesound id"),
+        ("file_name,sound_id\na.wav,\n", "no row has an id"),
+        ("id,index,\n12a,0,\n", "line 2: '12a' is no Freesound id"),
         ("file_name,caption_1\na.wav,A dog\n", "give clotho_metadata_"),
     ],
 )

@@ -55,3 +55,15 @@ def test_a_directory_of_an_earlier_release_is_prepared_again_and_what_differed_i
     assert read_data_dir(tmp_path / "set")[0].captions == ("hail",)
     kept = [path.read_text().split()[1] for path in (tmp_path / "set").glob("captions.*")]
     assert sorted(kept) == ["rain", "wind"]
+
+
+def test_keywords_are_not_written_over_a_persons_own_directory(tmp_path, cli):
+    for split in "development", "validation", "evaluation":
+        (tmp_path / f"clotho_captions_{split}.csv").write_text("file_name,caption\na.wav,rain\n")
+        (tmp_path / f"clotho_metadata_{split}.csv").write_text("file_name,keywords\na.wav,wet\n")
+    words = "prepare", "clotho_keywords", tmp_path, tmp_path, "--embedder", "hashed_words"
+    cli(*words)
+    for text in (captions := tmp_path / "keywords_validation/captions").read_text() + "\n", "mine a dog\n":
+        captions.write_text(text)
+        assert "did not write" in cli(*words, succeeds=False).err
+        assert captions.read_text() == text
