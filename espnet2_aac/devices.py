@@ -1,7 +1,4 @@
-"""Whether PyTorch can compute on a device.
-
-fp32 that is fp32 on a GPU too.
-"""
+"""Chooses a device that PyTorch can compute on, and sets which of a GPU's kernels inference may use."""
 
 import threading
 from collections.abc import Iterator
@@ -17,9 +14,16 @@ OTHER_BUILD = (
     "install another build: tools/install.sh --torch cu126"
 )
 
+_lock = threading.Lock()
+_saved_switches: list[tuple[str, str, bool]] = []  # a stack, with an entry for each open `inference_kernels`
+
 
 def usable_device(name: str | torch.device | None) -> str:
-    """`name`, or by default a GPU if there is one, once a kernel has run on it."""
+    """Return the name of a device after running a kernel on it. With no `name`, choose a GPU if there is one.
+
+    Raises:
+        AacError: This build of PyTorch cannot compute on the device.
+    """
     name = str(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     try:
         torch.ones(8, device=name).sum().item()  # allocating alone succeeds on a card that the build has no code for
@@ -29,28 +33,24 @@ def usable_device(name: str | torch.device | None) -> str:
     return name
 
 
-class _Tf32:
-    """The switches are the whole process's, so the first thread in turns them off and the last out restores them."""
-
-    lock = threading.Lock()
-    switches: Any = tuple(getattr(torch.backends.cudnn, name) for name in ("conv", "rnn"))
-    before: tuple[str, ...] = ()
-    users = 0
-
-
 @contextmanager
-def full_fp32() -> Iterator[None]:
-    """Without this, cuDNN's convolutions round their inputs to TF32."""
-    with _Tf32.lock:
-        if not _Tf32.users:
-            _Tf32.before = tuple(switch.fp32_precision for switch in _Tf32.switches)
-            for switch in _Tf32.switches:
-                switch.fp32_precision = "ieee"
-        _Tf32.users += 1
+def inference_kernels() -> Iterator[None]:
+    """Turn off the two cuDNN defaults that harm inference on a GPU: TF32, and cuDNN's attention.
+
+    TF32 rounds the inputs of fp32 convolutions. cuDNN's attention, which PyTorch prefers from the H100 on, builds a
+    plan for each new shape, and a decoding loop has a new shape at every step.
+
+    The switches belong to the whole process. Whichever thread leaves last restores what the first one found.
+    """
+    cudnn: Any = torch.backends.cudnn
+    cuda = torch.backends.cuda
+    with _lock:
+        _saved_switches.append((cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, cuda.cudnn_sdp_enabled()))
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+        cuda.enable_cudnn_sdp(False)
     try:
         yield
     finally:
-        with _Tf32.lock:
-            _Tf32.users -= 1
-            for switch, precision in zip(_Tf32.switches, _Tf32.before, strict=True) if not _Tf32.users else ():
-                switch.fp32_precision = precision
+        with _lock:
+            cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, attention = _saved_switches.pop()
+            cuda.enable_cudnn_sdp(attention)

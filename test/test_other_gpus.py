@@ -1,4 +1,4 @@
-"""Other builds of PyTorch: the installer, with a stub for uv and Python, and the error that names them."""
+"""What differs between GPUs: the build of PyTorch that the installer picks, and the kernels that cuDNN may use."""
 
 import shutil
 
@@ -6,7 +6,12 @@ import pytest
 import torch
 
 from espnet2_aac import Captioner
+from espnet2_aac.config.inference import BeamConf, SampleConf
+from espnet2_aac.decode.beam import beam_search
+from espnet2_aac.decode.sampling import sample
+from espnet2_aac.decode.search import force
 from espnet2_aac.devices import usable_device
+from espnet2_aac.encoders.base import pad
 from espnet2_aac.errors import AacError
 from test.support import shell, tiny
 
@@ -106,17 +111,42 @@ def test_a_captioner_starts_a_kernel_before_it_takes_a_device(finished, monkeypa
         Captioner.from_pretrained(finished.exp / "model.zip", device="cuda", allow_import=True)
 
 
-def test_convolutions_are_fp32_in_training_and_inference_and_the_switch_is_put_back(work, monkeypatch):
-    seen, real = set(), torch.nn.Conv1d.forward
+@pytest.fixture
+def convolutions(monkeypatch):
+    """The precision that cuDNN would use in each convolution of the test. It starts as TF32, as in PyTorch."""
+    seen, real = [], torch.nn.Conv1d.forward
 
     def forward(self, x):
-        seen.add(torch.backends.cudnn.conv.fp32_precision)
+        seen.append(torch.backends.cudnn.conv.fp32_precision)
         return real(self, x)
 
     monkeypatch.setattr(torch.nn.Conv1d, "forward", forward)
-    torch.backends.cudnn.allow_tf32 = True  # as PyTorch starts
-    captioner = Captioner.from_pretrained(work.exp / "model.zip", allow_import=True)
-    captioner(tiny.noise(1), 16000)
-    assert seen == {"ieee"} and torch.backends.cudnn.conv.fp32_precision == "tf32"
-    work.run("finetune", "finetune", finetune_args="--max_epoch 4")
-    assert "tf32" not in seen
+    torch.backends.cudnn.allow_tf32 = True
+    yield seen
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def test_convolutions_are_fp32_in_inference_and_the_switch_is_put_back(finished, convolutions):
+    Captioner.from_pretrained(finished.exp / "model.zip", allow_import=True)(tiny.noise(1), 16000)
+    assert set(convolutions) == {"ieee"} and torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
+def test_convolutions_are_fp32_in_training(work, convolutions):
+    assert work.run("finetune", "finetune", finetune_args="--max_epoch 4") == ["finetune"]
+    assert convolutions and "tf32" not in convolutions
+
+
+@pytest.mark.parametrize("loop", ["sample", "beam", "force"])
+@torch.no_grad()
+def test_no_decoding_loop_uses_cudnns_attention_and_the_switch_is_put_back(loop):
+    model, features, allowed = tiny.caption_model(), torch.randn(30, 8), []
+    stepper = model.decoder.start(model.encode(*pad([features])))
+    model.decoder.bart.layers[0].register_forward_pre_hook(
+        lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+    )
+    {
+        "sample": lambda: sample(stepper, SampleConf(), [0]),
+        "beam": lambda: beam_search(stepper, BeamConf()),
+        "force": lambda: force([model], [features], [[5, 6, 2]]),
+    }[loop]()
+    assert set(allowed) == {False} and torch.backends.cuda.cudnn_sdp_enabled()

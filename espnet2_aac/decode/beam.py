@@ -7,10 +7,12 @@ import torch
 from espnet2_aac.config.inference import BeamConf
 from espnet2_aac.decode.hypothesis import TokenSequence
 from espnet2_aac.decode.sampling import ban_tokens, likeliest
+from espnet2_aac.devices import inference_kernels
 from espnet2_aac.model.decoder import Stepper
 
 
 @torch.no_grad()
+@inference_kernels()
 def beam_search(stepper: Stepper, conf: BeamConf) -> list[list[TokenSequence]]:
     """For each clip, up to `conf.beams` sequences, best first."""
     totals = torch.zeros(len(stepper.clips))

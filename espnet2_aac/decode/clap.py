@@ -9,7 +9,7 @@ from transformers import ClapFeatureExtractor, ClapModel
 
 from espnet2_aac.config import Conf
 from espnet2_aac.decode.rerank import Candidates
-from espnet2_aac.devices import full_fp32
+from espnet2_aac.devices import inference_kernels
 from espnet2_aac.errors import AacError, first_line
 from espnet2_aac.pretrained import Asset, hub_layouts
 from espnet2_aac.pretrained.hub import fetch, hub_asset, load_tokenizer
@@ -37,7 +37,7 @@ class ClapScore:
         return [hub_asset(conf["model"], _layout)]
 
     @torch.no_grad()
-    @full_fp32()
+    @inference_kernels()
     def __call__(self, clip: Candidates) -> list[float]:
         wave = clip.audio(self._extractor.sampling_rate)
         # The extractor would crop longer audio at random, so every window is embedded and they are averaged.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from espnet2_aac.config.inference import BeamConf, SampleConf
 from espnet2_aac.decode.hypothesis import TokenSequence
+from espnet2_aac.devices import inference_kernels
 from espnet2_aac.model.decoder import Stepper
 
 _BLOCK = 64  # tokens
@@ -52,6 +53,7 @@ def nucleus(log_probs: Tensor, conf: SampleConf) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
+@inference_kernels()
 def sample(stepper: Stepper, conf: SampleConf, seeds: Sequence[int]) -> list[list[TokenSequence]]:
     """For each clip, the distinct sequences among `conf.candidates` samples.
 

@@ -19,7 +19,7 @@ from espnet2_aac.data.captions import normalize_caption
 from espnet2_aac.decode.beam import beam_search
 from espnet2_aac.decode.hypothesis import Hypothesis, NBest, TokenSequence
 from espnet2_aac.decode.sampling import sample
-from espnet2_aac.devices import full_fp32
+from espnet2_aac.devices import inference_kernels
 from espnet2_aac.encoders.base import pad
 from espnet2_aac.errors import AacError
 from espnet2_aac.model.caption_model import CaptionModel
@@ -47,7 +47,7 @@ type Detokenize = Callable[[Sequence[int]], str]
 
 
 @torch.no_grad()
-@full_fp32()
+@inference_kernels()
 def search(
     models: Sequence[CaptionModel],
     detokenize: Detokenize,
@@ -78,7 +78,7 @@ def search(
 
 
 @torch.no_grad()
-@full_fp32()
+@inference_kernels()
 def audio_embedding(model: CaptionModel, features: Tensor) -> np.ndarray:
     """(E,), of one clip's features (P, D)."""
     embedding = model.encode(*pad([features])).embedding
@@ -100,7 +100,7 @@ def merge_duplicates(sequences: Iterable[TokenSequence], detokenize: Detokenize)
 
 
 @torch.no_grad()
-@full_fp32()
+@inference_kernels()
 def force(
     models: Sequence[CaptionModel], features: Sequence[Tensor], targets: Sequence[Sequence[int]]
 ) -> tuple[list[float], list[float] | None]:

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from espnet2_aac.config import Conf
 from espnet2_aac.config.model import NO_AUDIO, streams_of
-from espnet2_aac.devices import full_fp32
+from espnet2_aac.devices import inference_kernels
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 
@@ -100,7 +100,7 @@ def unpad(batch: Tensor, lengths: Tensor) -> list[Tensor]:
 
 
 @torch.no_grad()
-@full_fp32()
+@inference_kernels()
 def extract_features(encoder: nn.Module, waves: Sequence[Tensor]) -> list[Tensor]:
     """The tokens (P, D) of each wave (N,), which must be on the encoder's device."""
     features, lengths, *_ = encoder(*pad(waves))  # ESPnet's encoders return a third value
