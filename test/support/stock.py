@@ -1,10 +1,14 @@
 """The plain computation, from transformers and ESPnet, with our weights. The oracle and the benchmark's baseline."""
 
 import copy
+import json
+from collections import OrderedDict
 
 import torch
-from transformers import BartConfig, BartForConditionalGeneration
+from torch import nn
+from transformers import BartConfig, BartForConditionalGeneration, Wav2Vec2ConformerConfig
 from transformers.modeling_outputs import BaseModelOutput
+from transformers.models.wav2vec2_conformer.modeling_wav2vec2_conformer import Wav2Vec2ConformerEncoder
 
 
 def stock_bart(model):
@@ -68,6 +72,52 @@ def espnet_beats(path, layer=10, **sizes):
         state = {key.replace(f"parametrizations.weight.{new}", old): value for key, value in state.items()}
     torch.save({"cfg": cfg, "model": state}, path)
     return encoder
+
+
+class StockRelease(nn.Module):
+    """The paper's model with small random weights, put together from ESPnet's and transformers' modules alone.
+
+    It saves itself into `folder` in the format of the authors' release. Its attributes have the release's names.
+    """
+
+    def __init__(self, folder, vocab_size, width=16):
+        super().__init__()
+        conformer = Wav2Vec2ConformerConfig(
+            hidden_size=width, num_hidden_layers=2, num_attention_heads=2, intermediate_size=24, hidden_act="swish",
+            conv_depthwise_kernel_size=31, position_embeddings_type="relative", attn_implementation="eager",
+        )  # fmt: skip
+        bart = BartConfig(
+            vocab_size=vocab_size, d_model=width, encoder_layers=0, decoder_layers=2, decoder_attention_heads=4,
+            decoder_ffn_dim=24, max_position_embeddings=128, init_std=0.2, attn_implementation="eager",
+        )  # fmt: skip
+        self.downsample_conv = nn.Conv1d(48, width, kernel_size=4, stride=3)
+        self.postencoder = Wav2Vec2ConformerEncoder(conformer)
+        head = {"fc1": nn.Linear(width, 20, bias=False), "bn": nn.BatchNorm1d(20), "gelu": nn.GELU()}
+        self.encoder_embed_mlp = nn.Sequential(OrderedDict(head, fc2=nn.Linear(20, 6, bias=False)))
+        self.cross_embed_positions = nn.Embedding(512 + 2, width)
+        self.bart = BartForConditionalGeneration(bart)
+        for name, tensor in self.eval().state_dict().items():  # so that no zero or one hides a fault
+            if tensor.is_floating_point() and (tensor.ndim == 1 or "bias" in name):
+                tensor.add_(0.2 * torch.rand_like(tensor))
+        self.bart.final_logits_bias[0, 1] = -30  # never the padding token, which `generate` treats apart
+
+        state = {key: value for key, value in self.state_dict().items() if not key.startswith("bart.")}
+        state |= self.bart.model.decoder.state_dict(prefix="decoder.")
+        state |= {"lm_head.weight": self.bart.lm_head.weight.data, "final_logits_bias": self.bart.final_logits_bias}
+        sizes = {"embed_dim": 24, "encoder_embed_dim": 48, "encoder_ffn_embed_dim": 64, "encoder_attention_heads": 4}
+        self.encoder = espnet_beats(folder / "beats.pt", **sizes)
+        state |= {f"encoder.{key}": value for key, value in torch.load(folder / "beats.pt")["model"].items()}
+        torch.save(state, folder / "pytorch_model.bin")
+        config = bart.to_dict() | {"encoder_repr_layer_idx": 10, "encoder_downsample_rate": 3}
+        (folder / "config.json").write_text(json.dumps(config))
+
+    @torch.no_grad()
+    def forward(self, wave):
+        """One clip's BEATs features (P, D), memory (1, T, width) and audio embedding (E,)."""
+        features = self.encoder(wave[None], torch.tensor([len(wave)]))[0]
+        steps = self.postencoder(self.downsample_conv(features.mT).mT).last_hidden_state
+        memory = steps + self.cross_embed_positions(torch.arange(steps.size(1)) + 2)
+        return features[0], memory, self.encoder_embed_mlp(steps.mean(dim=1))[0]
 
 
 def embedder_in_bf16(embed):
