@@ -1,48 +1,58 @@
-"""Opening a model of any kind. Nothing in a model's files is run as code.
+"""Opens a stored model of any kind. Nothing in a model's files is run as code."""
 
-A card's sizes against its weights' shapes, before anything of those sizes is built.
-"""
-
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from espnet2_aac.config import flatten
-from espnet2_aac.config.model import RELEASE_FILES, streams_of
-from espnet2_aac.errors import AacError
-from espnet2_aac.model import FUSIONS
+from espnet2_aac.config.model import RELEASE_FILES
+from espnet2_aac.encoders.base import AudioEncoder, build_encoder
+from espnet2_aac.errors import AacError, first_line
 from espnet2_aac.model.caption_model import CaptionModel
-from espnet2_aac.model_io.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard, parse_card
-from espnet2_aac.model_io.encoder import encoder_digest, encoder_state, restore_encoder
+from espnet2_aac.model_io import plug_ins
+from espnet2_aac.model_io.card import (
+    CARD_FILE,
+    ENCODER_FILE,
+    TOKENIZER_FILE,
+    WEIGHTS_FILE,
+    EncoderCard,
+    ModelCard,
+    parse_card,
+)
 from espnet2_aac.model_io.files import Read, locate_model, readers
-from espnet2_aac.model_io.plug_ins import Allowed, model_plug_ins, naming_packages, require_trusted
+from espnet2_aac.model_io.pack import encoder_digest
 from espnet2_aac.model_io.release import load_release
 from espnet2_aac.model_io.tokenizer import CaptionTokenizer
 from espnet2_aac.model_io.trained import TrainedModel, member_names, require_fit
-from espnet2_aac.pretrained.weights import (
-    State,
-    blank_unless,
-    load_checkpoint,
-    load_strictly,
-    state_from_bytes,
-    with_prefix,
-)
+from espnet2_aac.pretrained import weights
+from espnet2_aac.pretrained.weights import State
 
 _PARTS = ("model.", "encoder.", "objective.")
+_MOST_UNSTORED_TENSORS = 3000  # a network also builds some that it does not store, such as a frozen language model's
 
 
-def load_model(source: str | Path, allow_import: Allowed = False) -> TrainedModel:
-    """A packed zip, an experiment folder, a checkpoint in one, or the authors' release (folder or hub id)."""
+def load_model(source: str | Path, allow_import: plug_ins.Allowed = False) -> TrainedModel:
+    """Load one model onto the CPU, in evaluation mode.
+
+    Args:
+        source: A packed zip, an experiment folder, a checkpoint in one, or the authors' release as a folder or hub id.
+        allow_import: Which `module:Class` names in the model may be imported: all, none, or those listed.
+
+    Raises:
+        AacError: The source is missing, damaged or an ensemble, or names a plug-in that is not allowed.
+    """
     path = locate_model(source)
     return load_release(path.parent) if _is_release(path) else _load(path, _only_reader(path), allow_import)
 
 
-def load_members(sources: Sequence[str | Path], allow_import: Allowed = False) -> list[TrainedModel]:
-    """Models that decode together. A source may be a packed ensemble. Equal encoders are in memory once."""
+def load_members(sources: Sequence[str | Path], allow_import: plug_ins.Allowed = False) -> list[TrainedModel]:
+    """Load the models of an ensemble from several sources, each of which may itself be a packed ensemble.
+
+    Equal encoders are kept in memory once. The arguments and errors are those of `load_model`.
+    """
     models, encoders = list[TrainedModel](), dict[str, nn.Module]()
     for source, path in [(source, locate_model(source)) for source in sources]:
         reads: Sequence[Read | None] = [None] if _is_release(path) else readers(path)
@@ -55,113 +65,111 @@ def load_members(sources: Sequence[str | Path], allow_import: Allowed = False) -
 
 
 def load_tokenizer(source: str) -> CaptionTokenizer:
-    """A model's, without its weights where they lie apart."""
+    """Load a stored model's tokenizer. Its weights are read only if it is the authors' release."""
     if _is_release(path := locate_model(source)):
         return load_release(path.parent).tokenizer
     read = _only_reader(path)
-    return _tokenizer(parse_card(*read(CARD_FILE)), read)
+    return _read_tokenizer(parse_card(*read(CARD_FILE)), read)
+
+
+def encoder_state(card: EncoderCard, data: bytes, where: object) -> State:
+    """Parse an encoder's stored weights, and check them and its settings against the digest in its card."""
+    state = weights.state_from_bytes(data, where)
+    if encoder_digest(card.name, card.conf, state) != card.digest:
+        raise AacError(f"{where}: damaged: the encoder's weights or settings have changed since they were written")
+    return state
+
+
+def restore_encoder(card: EncoderCard, state: State, where: object) -> AudioEncoder:
+    """Rebuild an audio encoder from its card and weights, without the files that it first came from."""
+    encoder = _restore(lambda: build_encoder(card.name, card.conf), state, bool(plug_ins.encoder_plug_ins(card)), where)
+    if (card.sample_rate, card.bands) != (encoder.sample_rate, getattr(encoder, "bands", 1)):
+        raise AacError(f"{where}: its card's sample_rate or bands are not those of its encoder")
+    return encoder
 
 
 def _is_release(path: Path) -> bool:
+    """Tell whether a located file of weights is that of the authors' release."""
     return path.name == RELEASE_FILES[1]
 
 
 def _only_reader(path: Path) -> Read:
+    """Return the function that reads a single model's files, and refuse an ensemble."""
     if len(found := readers(path)) > 1:
         raise AacError(f"{path}: is an ensemble of {len(found)} models, and training starts from one. Name a member")
     return found[0]
 
 
-def _load(path: Path, read: Read, allow_import: Allowed) -> TrainedModel:
-    require_trusted(card := parse_card(*read(CARD_FILE)), path, allow_import)
+def _load(path: Path, read: Read, allow_import: plug_ins.Allowed) -> TrainedModel:
+    """Read one model's card and weights, check that its plug-ins are allowed, and build it."""
+    card = parse_card(*read(CARD_FILE))
+    plug_ins.require_trusted(card, path, allow_import)
     if path.suffix == ".pth":
-        checkpoint: Any = load_checkpoint(path)
+        checkpoint: Any = weights.load_checkpoint(path)
         state = checkpoint.get("model", checkpoint)  # checkpoint.pth holds the optimiser too
     else:
-        state = state_from_bytes(*read(path.name if path.suffix == ".safetensors" else WEIGHTS_FILE))
-    with naming_packages([card]):
+        state = weights.state_from_bytes(*read(path.name if path.suffix == ".safetensors" else WEIGHTS_FILE))
+    with plug_ins.naming_packages([card]):
         return _assemble(card, state, read, path)
 
 
 def _assemble(card: ModelCard, state: State, read: Read, where: Path) -> TrainedModel:
-    """`state` has the keys `model.*`. If they were trained too, it has `encoder.*`, and loss terms' `objective.*`."""
+    """Build a `TrainedModel` from its card and its tensors.
+
+    `state` has the keys `model.*`. It also has `encoder.*` and the loss terms' `objective.*` if those were trained.
+    """
     if unknown := [key for key in state if not str(key).startswith(_PARTS)]:
-        raise AacError(f"{where}: not a checkpoint of ours: it has the tensor {unknown[0]!r}")
-    own, encoder, objective = (with_prefix(state, prefix) for prefix in _PARTS)
+        raise AacError(f"{where}: not an espnet2_aac checkpoint: it has the tensor {unknown[0]!r}")
+    model_state, encoder, objective = (weights.with_prefix(state, prefix) for prefix in _PARTS)
     if encoder:
-        own_digest = encoder_digest(card.encoder.name, card.encoder.conf, encoder)
-        card = replace(card, encoder=replace(card.encoder, digest=own_digest))
+        trained_digest = encoder_digest(card.encoder.name, card.encoder.conf, encoder)
+        card = replace(card, encoder=replace(card.encoder, digest=trained_digest))
     else:
         encoder = encoder_state(card.encoder, *read(ENCODER_FILE))
-    require_model_shapes(card, own, where)
-    require_encoder_shapes(card, encoder, where)
-    with blank_unless(model_plug_ins(card.architecture)):
-        model = CaptionModel(card.architecture).eval()
-    load_strictly(model, own, where)
-    return TrainedModel(card, restore_encoder(card.encoder, encoder, where), model, _tokenizer(card, read), objective)
+    if card.encoder.output_size != card.architecture.feature_size:
+        raise AacError(f"{where}: its card has two sizes for the encoder's output")
+    has_plug_ins = bool(plug_ins.model_plug_ins(card.architecture))
+    model = _restore(lambda: CaptionModel(card.architecture).eval(), model_state, has_plug_ins, where)
+    return TrainedModel(
+        card, restore_encoder(card.encoder, encoder, where), model, _read_tokenizer(card, read), objective
+    )
 
 
-def _tokenizer(card: ModelCard, read: Read) -> CaptionTokenizer:
+def _read_tokenizer(card: ModelCard, read: Read) -> CaptionTokenizer:
     data, where = read(TOKENIZER_FILE)
     return CaptionTokenizer.parse(data, card.architecture.vocabulary, where)
 
 
-_LAYERS = re.compile(r"(^|[._])layers?$")
-_SIZES = re.compile(r"(width|size|kernel|steps|tokens|channels|buckets|heads|dim|d_model|positions|bins)$")
+def _restore[M: nn.Module](build: Callable[[], M], state: State, has_plug_ins: bool, where: object) -> M:
+    """Build a network and load its weights, after checking on the meta device that the shapes will fit.
 
-
-def _require_possible(settings: dict[str, object], state: State, where: object) -> None:
-    """A count of layers needs as many tensors, and a size needs a tensor with at least as many values.
-
-    That bounds what is built by what is stored. The exact shapes are compared once the model is there.
+    So a card with absurd sizes is refused before any memory is taken. A plug-in is simply built: it need not work on
+    the meta device, and may keep random values that it does not store.
     """
-    largest = max((tensor.numel() for tensor in state.values()), default=0)
-    for key, value in flatten(settings).items():
-        limit = len(state) if _LAYERS.search(key) else largest if _SIZES.search(key) else None
-        if isinstance(value, int) and limit is not None and value > limit:
-            raise AacError(f"{where}: the weights do not fit the model, whose card has {key} = {value:,}")
+    if has_plug_ins:
+        module = build()
+    else:
+        try:
+            with torch.device("meta"), _TensorLimit(len(state) + _MOST_UNSTORED_TENSORS):
+                shapes = build().state_dict()
+        except (RuntimeError, TypeError, OverflowError) as error:
+            raise AacError(f"{where}: the weights do not fit the sizes in its card ({first_line(error)})") from error
+        weights.require_fit(shapes, state, where)
+        with weights.BlankParameters():
+            module = build()
+    weights.load_strictly(module, state, where)
+    return module
 
 
-def require_model_shapes(card: ModelCard, state: State, where: object) -> None:
-    """Of the built-in parts. The sizes of a plug-in mean what its author likes."""
-    architecture, conf = card.architecture, card.architecture.model_conf
-    expected = {
-        "downsample.weight": (conf.width, architecture.feature_size, conf.kernel),
-        "memory_positions.weight": (conf.max_steps + 2, conf.width),
-    }
-    if fusion := architecture.fusion:  # it has its own downsampler, and may stretch the memory
-        expected = {}
-        own = fusion.conf if fusion.name.lower() in FUSIONS.built_in else {}
-        sizes = {"feature_size": architecture.feature_size, "width": conf.width, "kernel": conf.kernel}
-        _require_possible(sizes | {"max_steps": conf.max_steps, "layers": len(fusion.sizes), **own}, state, where)
-    if architecture.embedding_size is not None:
-        expected["embedding_head.3.weight"] = architecture.embedding_size, conf.embedding_hidden_size
-    if architecture.decoder.lower() == "bart":
-        expected["decoder.bart.embed_tokens.weight"] = architecture.vocab_size, conf.width
-        _require_possible({"decoder_conf": architecture.decoder_conf}, state, where)
-    if architecture.postencoder.lower() == "conformer":
-        _require_possible({"postencoder_conf": architecture.postencoder_conf}, state, where)
-    for key, shape in expected.items():
-        if (found := tuple(state[key].shape) if key in state else None) != shape:
-            raise AacError(f"{where}: the weights do not fit the model: {key} is {found}, and its card says {shape}")
-    if card.encoder.output_size != architecture.feature_size:
-        raise AacError(f"{where}: its card has two sizes for the encoder's output")
+class _TensorLimit(weights.BlankParameters):
+    """A context that raises once layers have allocated `most` tensors. A million layers are slow even on meta."""
 
+    def __init__(self, most: int) -> None:
+        self._left = most
 
-def require_encoder_shapes(card: ModelCard, state: State, where: object) -> None:
-    for stream in streams_of(card.encoder.name, card.encoder.conf):
-        _require_stream_shapes(stream.encoder.lower(), dict(stream.encoder_conf), state, where)
-
-
-def _require_stream_shapes(name: str, conf: dict[str, Any], state: State, where: object) -> None:
-    if name in ("beats", "cnn14"):
-        # BEATs counts blocks that are not built.
-        sizes = {key: size for key, size in dict(conf.pop("sizes", None) or {}).items() if key != "layers"}
-        _require_possible({"encoder_conf": conf | sizes}, state, where)
-    elif name == "transformers":
-        # Its config also describes a decoder and blocks that were dropped, so only the absurd is refused.
-        for key, value in flatten(conf).items():
-            if isinstance(value, int) and value > (
-                1000 if _LAYERS.search(key) else 10**6 if _SIZES.search(key) else value
-            ):
-                raise AacError(f"{where}: the weights do not fit the model, whose card has {key} = {value:,}")
+    def __torch_function__(self, function: Any, *rest: Any, **options: Any) -> Any:
+        if function is torch.empty:
+            self._left -= 1
+        if self._left < 0:
+            raise OverflowError("too many layers")
+        return super().__torch_function__(function, *rest, **options)

@@ -1,4 +1,4 @@
-"""Writing a model as four files that need nothing else: in a folder, or in one zip, which can hold an ensemble too."""
+"""Writes a model as four files that need nothing else, into a folder or into one zip. A zip can hold an ensemble."""
 
 import hashlib
 import json
@@ -8,46 +8,83 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from espnet2_aac.cache.keys import names_local_path
+import torch
+
+from espnet2_aac.cache.keys import digest, names_local_path
 from espnet2_aac.config import Conf
 from espnet2_aac.config.model import streams_of
 from espnet2_aac.data.atomic import atomic_open, write_bytes
 from espnet2_aac.data.formats import versioned
+from espnet2_aac.encoders.base import AudioEncoder, extract_features, portable_conf
 from espnet2_aac.errors import AacError
-from espnet2_aac.model_io.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard
+from espnet2_aac.model_io.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, WEIGHTS_FILE, EncoderCard, ModelCard
 from espnet2_aac.model_io.files import ENSEMBLE_FILE, EnsembleIndex
 from espnet2_aac.model_io.plug_ins import packages
 from espnet2_aac.model_io.trained import TrainedModel
-from espnet2_aac.pretrained.weights import state_to_bytes
+from espnet2_aac.pretrained.weights import State, state_to_bytes
 
-type _Files = Iterator[tuple[str, bytes]]
+type _Files = Iterator[tuple[str, bytes]]  # each file's name and content
+
+_PROBE_SECONDS = 10  # of silence, on which an encoder's token rate is measured
 
 
 def save_folder(trained: TrainedModel, folder: Path) -> None:
+    """Write a model's card, weights, encoder and tokenizer into a folder."""
     for name, data in _files(trained, trained.card):
         write_bytes(folder / name, data)
 
 
 def pack(members: Sequence[TrainedModel], inference: Conf, path: Path) -> None:
-    """`inference` becomes the packed model's way of decoding. No path of this machine is stored."""
-    files = [_files(member, _portable(member.card, inference)) for member in members]
+    """Write one model or an ensemble into a zip, with `inference` as its default decoding settings.
+
+    Raises:
+        AacError: A part of the model is built from a local path, which another machine would lack.
+    """
+    files = [_files(member, _portable_card(member.card, inference)) for member in members]
     with atomic_open(path) as stream, zipfile.ZipFile(stream, "w") as archive:
         for name, data in files[0] if len(files) == 1 else _as_ensemble(files):
             archive.writestr(zipfile.ZipInfo(name), data)  # undated, so that equal models give equal files
 
 
+def describe_encoder(name: str, conf: Conf, encoder: AudioEncoder) -> EncoderCard:
+    """Make the card of an audio encoder that was built from `name` and `conf`, measuring its token rate."""
+    conf = portable_conf(encoder, conf)
+    bands = getattr(encoder, "bands", 1)
+    tokens = len(extract_features(encoder, [torch.zeros(_PROBE_SECONDS * encoder.sample_rate)])[0])
+    return EncoderCard(
+        name=name,
+        conf=conf,
+        sample_rate=encoder.sample_rate,
+        bands=bands,
+        output_size=encoder.output_size(),
+        tokens_per_second=(tokens + bands) / _PROBE_SECONDS,
+        parameters=sum(parameter.numel() for parameter in encoder.parameters()),
+        digest=encoder_digest(name, conf, encoder.state_dict()),
+    )
+
+
+def encoder_digest(name: str, conf: Conf, state: State) -> str:
+    """Hash an encoder's name, settings and weights. Encoders with equal digests give equal features."""
+    weights = hashlib.sha256()
+    for _, tensor in sorted(state.items()):
+        weights.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return digest(name, conf, weights.hexdigest())
+
+
 def _as_ensemble(members: Sequence[_Files]) -> _Files:
-    """A file that members share, such as a frozen encoder, is stored once."""
+    """Yield the files of an ensemble's zip and their index. A file that members share is stored once."""
     stored, index = dict[bytes, str](), [dict[str, str]() for _ in members]
     for number, (files, names) in enumerate(zip(members, index, strict=True), 1):
         for name, data in files:
-            names[name] = stored.setdefault(hashlib.sha256(data).digest(), own := f"member{number}/{name}")
-            if names[name] == own:
-                yield own, data
+            entry = f"member{number}/{name}"
+            names[name] = stored.setdefault(hashlib.sha256(data).digest(), entry)
+            if names[name] == entry:
+                yield entry, data
     yield ENSEMBLE_FILE, json.dumps(versioned("ensemble", asdict(EnsembleIndex(index))), indent=2).encode()
 
 
-def _portable(card: ModelCard, inference: Conf) -> ModelCard:
+def _portable_card(card: ModelCard, inference: Conf) -> ModelCard:
+    """Return the card that a packed model gets: with its decoding settings and packages, and with no local path."""
     card = replace(card, inference=inference)
     card = replace(card, packages=packages(card))
     streams, fusion = streams_of(card.encoder.name, card.encoder.conf), card.architecture.fusion
@@ -71,6 +108,7 @@ def _portable(card: ModelCard, inference: Conf) -> ModelCard:
 
 
 def _files(trained: TrainedModel, card: ModelCard) -> _Files:
+    """Yield the name and content of each of a model's four files."""
     yield WEIGHTS_FILE, state_to_bytes(trained.model.state_dict(prefix="model."))
     yield ENCODER_FILE, state_to_bytes(trained.encoder.state_dict())
     yield TOKENIZER_FILE, trained.tokenizer.definition.encode()

@@ -1,4 +1,4 @@
-"""The plug-ins that a model names, and the packages that they come from."""
+"""Lists the plug-ins that a stored model names, and decides which of them may be imported."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -14,10 +14,11 @@ from espnet2_aac.registry import MissingPlugIn, Registry
 from espnet2_aac.text_models import EMBEDDERS
 
 type Allowed = bool | Collection[str]  # every `module:Class` name in the model, or only these
-type Named = tuple[Registry, str]
+type Named = tuple[Registry, str]  # the kind of a part, and its name
 
 
 def plug_ins(card: ModelCard) -> list[Named]:
+    """List all the parts of a model that are not built in, its embedder and scorers included."""
     weights = card.inference.get("rerank_conf")
     rerankers = [
         *([(EMBEDDERS, card.embedder.name)] if card.embedder else []),
@@ -27,10 +28,12 @@ def plug_ins(card: ModelCard) -> list[Named]:
 
 
 def encoder_plug_ins(card: EncoderCard) -> list[Named]:
+    """List the audio encoders in a card that are not built in."""
     return _not_built_in([(ENCODERS, stream.encoder) for stream in streams_of(card.name, card.conf)])
 
 
 def model_plug_ins(architecture: Architecture) -> list[Named]:
+    """List those of a model's fusion, postencoder and decoder that are not built in."""
     fusion = [(FUSIONS, architecture.fusion.name)] if architecture.fusion else []
     return _not_built_in([*fusion, (POSTENCODERS, architecture.postencoder), (DECODERS, architecture.decoder)])
 
@@ -40,36 +43,40 @@ def _not_built_in(named: list[Named]) -> list[Named]:
 
 
 def packages(card: ModelCard) -> dict[str, str]:
-    """By plug-in, for those that are installed here or that the card knows."""
-    return card.packages | {name: own for registry, name in plug_ins(card) if (own := registry.package(name))}
+    """Map each of a model's plug-ins to the package that provides it, where that is installed or the card says."""
+    return card.packages | {name: found for registry, name in plug_ins(card) if (found := registry.package(name))}
 
 
 def require_trusted(card: ModelCard, where: object, allow_import: Allowed) -> None:
-    """Refuse a name that would import code of the file's choosing."""
+    """Refuse a model that names a `module:Class` which is neither an installed entry point nor allowed by the user."""
     if allow_import is True:
         return
     for registry, name in plug_ins(card):
         if ":" in name and name not in (allow_import or ()) and name not in registry.table().values():
             raise AacError(
                 f"{where}: the model's {registry.kind} is {name!r}, neither a built-in nor an installed entry point. "
-                f"{_advice([card], name)}. If you have, and trust the model, allow that import with --allow-import "
-                "(allow_import=True)"
+                f"{_install_hint([card], name)}. If you have, and trust the model, allow that import with "
+                "--allow-import (allow_import=True)"
             )
 
 
 @contextmanager
 def naming_packages(cards: Sequence[ModelCard]) -> Iterator[None]:
-    """Around the building of a part. One that is never used, as beam search uses no embedder, need not be there."""
+    """Add the package to install to the error of a plug-in that cannot be imported inside this context.
+
+    Enter it where a part is built, so that a part which is never used need not be installed.
+    """
     try:
         yield
     except MissingPlugIn as error:
         if not any(name == error.name for card in cards for _, name in plug_ins(card)):
             raise
-        raise AacError(f"{error}. {_advice(cards, error.name)}") from error
+        raise AacError(f"{error}. {_install_hint(cards, error.name)}") from error
 
 
-def _advice(cards: Sequence[ModelCard], name: str) -> str:
+def _install_hint(cards: Sequence[ModelCard], name: str) -> str:
+    """Word the advice on which package to install for a plug-in."""
     known = (card.packages.get(name, "") for card in cards)
-    if package := next((own for own in known if re.fullmatch(r"[\w.-]{1,100}", own)), None):
+    if package := next((text for text in known if re.fullmatch(r"[\w.-]{1,100}", text)), None):
         return f"Install the package {package}"
     return f"Install the package that has {name.partition(':')[0]!r}"

@@ -1,4 +1,4 @@
-"""The authors' released captioner: `config.json` and `pytorch_model.bin`, with sizes read from the tensors."""
+"""Loads the authors' released captioner from its `config.json` and `pytorch_model.bin`."""
 
 import re
 from dataclasses import asdict
@@ -15,7 +15,7 @@ from espnet2_aac.encoders.beats_checkpoint import convert_beats, keep_blocks
 from espnet2_aac.errors import AacError
 from espnet2_aac.model.caption_model import POSITION_OFFSET, CaptionModel
 from espnet2_aac.model_io.card import EmbedderCard, ModelCard
-from espnet2_aac.model_io.encoder import describe_encoder
+from espnet2_aac.model_io.pack import describe_encoder
 from espnet2_aac.model_io.tokenizer import CaptionTokenizer
 from espnet2_aac.model_io.trained import TrainedModel
 from espnet2_aac.pretrained.weights import BlankParameters, State, load_strictly, load_torch_file, with_prefix
@@ -35,13 +35,18 @@ _REQUIRED_CONFIG = {"activation_function": "gelu", "scale_embedding": False, "us
 
 
 def load_release(folder: Path) -> TrainedModel:
+    """Load the authors' release from a folder as a `TrainedModel`, with the tokenizer of `facebook/bart-base`.
+
+    Raises:
+        AacError: The files are not in the release's format, or use a variant of the authors' code that we lack.
+    """
     config_path, path = folder / "config.json", folder / "pytorch_model.bin"
     config, published = parse_json(config_path.read_bytes(), config_path), load_torch_file(path)
     for key, value in _REQUIRED_CONFIG.items():
         if config.get(key, value) != value:
             raise AacError(f"{config_path}: a model with {key} = {config[key]!r} is not supported")
     try:
-        architecture, state = _architecture(config, published), _rename(published)
+        architecture, state = _infer_architecture(config, published), _rename(published)
         layer = config["encoder_repr_layer_idx"]
         if not torch.equal(published["lm_head.weight"], published["decoder.embed_tokens.weight"]):
             raise AacError(f"{path}: its output matrix is not tied to its embedding, which is not supported")
@@ -62,6 +67,7 @@ def load_release(folder: Path) -> TrainedModel:
 
 
 def _rename(published: State) -> State:
+    """Give the release's tensors the names of a `CaptionModel`'s, leaving out BEATs and the unused ones."""
     state = {"decoder.output_bias": published["final_logits_bias"].flatten()}
     for key, tensor in published.items():
         if not key.startswith(_ELSEWHERE_OR_UNUSED):
@@ -70,7 +76,9 @@ def _rename(published: State) -> State:
     return state
 
 
-def _architecture(config: Conf, published: State) -> Architecture:
+def _infer_architecture(config: Conf, published: State) -> Architecture:
+    """Infer the model's sizes from the shapes of the release's tensors, since its config lacks most of them."""
+
     def layers(prefix: str) -> int:
         return len({match[1] for key in published if (match := re.match(rf"{prefix}\.layers\.(\d+)", key))})
 

@@ -1,4 +1,4 @@
-"""The captions' tokenizer, stored as one `tokenizer.json`."""
+"""The tokenizer of captions, which a model stores as one `tokenizer.json`."""
 
 from collections.abc import Iterable, Sequence
 from typing import Self
@@ -13,10 +13,19 @@ from espnet2_aac.pretrained.hub import fetch, hub_asset, load_tokenizer
 
 
 def tokenizer_asset(source: str) -> Asset:
+    """Describe the download that a pretrained tokenizer needs."""
     return hub_asset(source, hub_layouts.tokenizer)
 
 
 class CaptionTokenizer:
+    """Turns captions into the decoder's targets, and tokens back into text.
+
+    Args:
+        definition: The content of a `tokenizer.json`.
+        eos_id: The token that ends a caption.
+        pad_id: The padding token.
+    """
+
     def __init__(self, definition: str, eos_id: int, pad_id: int) -> None:
         self.definition, self.eos_id, self.pad_id = definition, eos_id, pad_id
         self._tokenizer = Tokenizer.from_str(definition)
@@ -26,7 +35,7 @@ class CaptionTokenizer:
 
     @classmethod
     def parse(cls, data: bytes, vocabulary: Vocabulary, where: object) -> Self:
-        """A stored one, which must fit its model."""
+        """Read a stored `tokenizer.json`, and check that its tokens fit the model's vocabulary."""
         try:
             tokenizer = cls(data.decode(), vocabulary.eos_id, vocabulary.pad_id)
         except Exception as error:  # tokenizers raises nothing more specific
@@ -37,7 +46,7 @@ class CaptionTokenizer:
 
     @classmethod
     def learn(cls, captions: Iterable[str], vocab_size: int) -> Self:
-        """Byte-level BPE with BART's special ids. It spells a word that it has not seen."""
+        """Train a byte-level BPE on captions, with BART's special ids. It can spell words that it has not seen."""
         tokenizer = Tokenizer(models.BPE())
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
         trainer = trainers.BpeTrainer(
@@ -51,6 +60,7 @@ class CaptionTokenizer:
 
     @classmethod
     def from_pretrained(cls, source: str) -> Self:
+        """Load the tokenizer of a transformers model from a hub id or a folder."""
         loaded = load_tokenizer(fetch(source, hub_layouts.tokenizer), source)
         if (eos_id := loaded.eos_token_id) is None:
             raise AacError(f"{source}: the tokenizer needs an end token")
@@ -58,11 +68,13 @@ class CaptionTokenizer:
         return cls(loaded.backend_tokenizer.to_str(), eos_id, pad_id)
 
     def vocabulary(self) -> dict[str, int]:
+        """Return the id of each token."""
         return self._tokenizer.get_vocab()
 
     def encode(self, caption: str) -> list[int]:
-        """The decoder's target: the normalised caption with no BOS and no leading space, then EOS."""
+        """Normalise a caption and return its tokens, with no BOS and no leading space, followed by EOS."""
         return [*self._tokenizer.encode(normalize_caption(caption), add_special_tokens=False).ids, self.eos_id]
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Turn tokens into text, leaving out the special ones."""
         return self._tokenizer.decode(list(tokens), skip_special_tokens=True)
