@@ -18,6 +18,7 @@ from test.test_install import pip_install
 IDEAS = tiny.ROOT / "examples/ideas"
 
 
+@pytest.mark.slow
 def test_the_four_examples_train_decode_and_pack_through_run_sh(work, tmp_path, monkeypatch, cli):
     page = (tiny.ROOT / "docs/extending.md").read_text()
     for path in IDEAS.glob("*.py"):

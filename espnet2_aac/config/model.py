@@ -1,7 +1,8 @@
-"""The sizes of the model."""
+"""The settings that describe a model: its sizes, its parts and its vocabulary."""
 
+import re
 from dataclasses import asdict, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -10,20 +11,23 @@ from espnet2_aac.config.validation import build, require, settings
 RELEASED_MODEL = "slseanwu/beats-conformer-bart-audio-captioner"
 RELEASE_FILES = ("config.json", "pytorch_model.bin")
 NO_AUDIO = 0  # as the sample rate of a model that was trained on a user's own features
-STREAMS = "streams"  # the encoder that is several
+STREAMS = "streams"  # the name of the encoder that runs several others
 _STREAMS_NAMES = (STREAMS, "espnet2_aac.encoders.streams:streams")
 
 
 @settings
 class ModelConf:
+    """The sizes of the parts between the audio encoder and the decoder (`model_conf` in a training config)."""
+
     width: PositiveInt = 768
     downsample_stride: PositiveInt = 3
-    downsample_kernel: PositiveInt | None = None  # the stride plus one
+    downsample_kernel: PositiveInt | None = None  # None: the stride plus one
     max_steps: PositiveInt = 512  # memory positions; 30.9 s of BEATs features
     embedding_hidden_size: PositiveInt = 3072
 
     @property
     def kernel(self) -> int:
+        """The kernel size of the downsampling convolution, in encoder tokens."""
         return self.downsample_stride + 1 if self.downsample_kernel is None else self.downsample_kernel
 
     @property
@@ -32,18 +36,22 @@ class ModelConf:
         return self.max_steps * self.downsample_stride + self.kernel - 1
 
     def steps(self, tokens: Any) -> Any:
-        """That the downsampler makes of a count of tokens, or of a tensor of counts."""
+        """Count the steps that the downsampler makes of a number of encoder tokens, or of a tensor of such numbers."""
         return (tokens - self.kernel) // self.downsample_stride + 1
 
 
 @settings
 class Stream:
+    """One of several audio encoders that run side by side, with its settings."""
+
     encoder: str
     encoder_conf: dict[str, Any] = field(default_factory=dict)
 
 
 @settings
 class _StreamsConf:
+    """The `encoder_conf` of the encoder `streams`."""
+
     streams: tuple[Stream, ...]
 
     def __post_init__(self) -> None:
@@ -53,7 +61,7 @@ class _StreamsConf:
 
 
 def streams_of(encoder: str, conf: dict[str, Any]) -> tuple[Stream, ...]:
-    """The encoders that do the work: those that `streams` lists, or else this one."""
+    """List the encoders behind a config's `encoder`: those that `streams` names, or else that one encoder."""
     if encoder.lower() not in _STREAMS_NAMES:
         return (Stream(encoder, conf),)
     return build(_StreamsConf, conf, f"encoder_conf of {STREAMS!r}").streams
@@ -61,6 +69,8 @@ def streams_of(encoder: str, conf: dict[str, Any]) -> tuple[Stream, ...]:
 
 @settings
 class Fusion:
+    """The part that joins several streams of tokens, with its settings."""
+
     name: str
     conf: dict[str, Any]
     sizes: tuple[PositiveInt, ...]  # of the encoders' layers, which lie side by side in a token
@@ -68,6 +78,8 @@ class Fusion:
 
 @settings
 class BartConf:
+    """The sizes of the BART decoder (`decoder_conf`). `max_tokens` is the longest caption that it takes."""
+
     layers: PositiveInt = 6
     heads: PositiveInt = 16
     ffn_size: PositiveInt = 3072
@@ -76,24 +88,71 @@ class BartConf:
 
 
 def full_decoder_conf(name: str, conf: dict[str, Any], where: str) -> dict[str, Any]:
-    """BART's with its defaults written out, as they are stored. A plug-in's is checked when it is built."""
+    """Return BART's `decoder_conf` with its defaults filled in, and another decoder's unchanged."""
     if name.lower() != "bart":
         return conf
-    start = {key: value for key, value in conf.items() if key == "pretrained" and value}
+    start = {"pretrained": conf["pretrained"]} if conf.get("pretrained") else {}
     sizes = {key: value for key, value in conf.items() if key != "pretrained"}
     return asdict(build(BartConf, sizes, f"{where}: decoder_conf")) | start
 
 
 @settings
+class LoraConf:
+    """The arguments of peft's `LoraConfig` that we accept. Annotate a `lora_conf` with this class to have it checked.
+
+    Only trained tensors are stored, so whatever else peft changes must come out the same each time a model is built.
+    That rules out the initialisations that are random, need data or freeze a factor (`pissa_niter_N`, `loftq`, `eva`,
+    `corda`, `mica`), and the variants that need peft's own wrapper around the model, such as aLoRA.
+    """
+
+    r: PositiveInt = 8
+    lora_alpha: float = 32
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    init_lora_weights: Literal[True, False, "gaussian", "orthogonal", "nora", "olora", "pissa"] = True
+    use_rslora: bool = False
+    use_dora: bool = False
+    lora_bias: bool = False
+    bias: Literal["none", "all", "lora_only"] = "none"
+    target_modules: list[str] | str | None = None  # None: peft chooses, mostly the queries and values
+    exclude_modules: list[str] | str | None = None
+    target_parameters: list[str] | None = None
+    layers_to_transform: list[int] | int | None = None
+    layers_pattern: list[str] | str | None = None
+    layer_replication: list[tuple[int, int]] | None = None
+    rank_pattern: dict[str, PositiveInt] = field(default_factory=dict)
+    alpha_pattern: dict[str, float] = field(default_factory=dict)
+    modules_to_save: list[str] | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+    ensure_weight_tying: bool = False
+    fan_in_fan_out: bool = False  # peft corrects it for each layer
+    task_type: Literal["CAUSAL_LM"] | None = None
+
+    def unknown_layers(self, layers: list[str]) -> list[str]:
+        """Return the names in these settings that match none of a network's `layers`. peft would skip them silently."""
+        lists = self.target_modules, self.exclude_modules, self.modules_to_save
+        names = [name for group in lists if isinstance(group, list) for name in group]
+        names += [*self.rank_pattern, *self.alpha_pattern]
+        return [name for name in names if not any(re.fullmatch(rf"(.*\.)?({name})", layer) for layer in layers)]
+
+
+@settings
 class Vocabulary:
+    """What a decoder must know of the tokenizer.
+
+    Attributes:
+        size: The number of tokens.
+        eos_id: The token that ends a caption. It also starts the decoder's input.
+        pad_id: The padding token. It equals `eos_id` if the tokenizer has none.
+    """
+
     size: int
-    eos_id: int  # also starts the decoder's input
+    eos_id: int
     pad_id: int
 
 
 @settings
 class Architecture:
-    """All that `CaptionModel` is built from."""
+    """All the settings that a `CaptionModel` is built from. A stored model keeps them in its card."""
 
     feature_size: PositiveInt = 768
     embedding_size: PositiveInt | None = 768  # None: no embedding head

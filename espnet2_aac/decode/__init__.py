@@ -1,4 +1,4 @@
-"""Nucleus sampling, beam search and hybrid reranking."""
+"""Finds captions with a trained model: nucleus sampling, beam search and reranking."""
 
 from espnet2_aac.registry import Registry
 

@@ -6,7 +6,7 @@ import torch
 
 from espnet2_aac.config.inference import BeamConf
 from espnet2_aac.decode.hypothesis import TokenSequence
-from espnet2_aac.decode.sampling import ban_tokens, likeliest
+from espnet2_aac.decode.sampling import ban_tokens, top_k
 from espnet2_aac.devices import inference_kernels
 from espnet2_aac.model.decoder import Stepper
 
@@ -14,14 +14,15 @@ from espnet2_aac.model.decoder import Stepper
 @torch.no_grad()
 @inference_kernels()
 def beam_search(stepper: Stepper, conf: BeamConf) -> list[list[TokenSequence]]:
-    """For each clip, up to `conf.beams` sequences, best first."""
+    """Run beam search on a stepper that has not been advanced. Return each clip's finished beams, best first."""
     totals = torch.zeros(len(stepper.clips))
     finished: list[list[tuple[float, TokenSequence]]] = [[] for _ in stepper.clips]
 
     for length in range(1, conf.max_length):
         log_probs = stepper.log_probs()
         ban_tokens(log_probs, stepper.tokens, stepper.eos_id, conf)
-        top, choices = likeliest(log_probs, 2 * conf.beams)
+        top, choices = top_k(log_probs, 2 * conf.beams)
+        # For each clip: (total log-probability, row of the prefix, next token).
         extensions: list[list[tuple[float, int, int]]] = [[] for _ in finished]
         rows = zip(stepper.clips.tolist(), (totals[:, None] + top.cpu()).tolist(), choices.tolist(), strict=True)
         for row, (clip, sums, tokens) in enumerate(rows):

@@ -1,4 +1,4 @@
-"""CLAP as a scorer: the cosine of a caption and the whole clip, by transformers' `ClapModel`."""
+"""A reranking scorer that uses CLAP, a pretrained model of audio and text."""
 
 import math
 
@@ -10,26 +10,22 @@ from transformers import ClapFeatureExtractor, ClapModel
 from espnet2_aac.config import Conf
 from espnet2_aac.decode.rerank import Candidates
 from espnet2_aac.devices import inference_kernels
+from espnet2_aac.encoders.huggingface import load_pretrained
 from espnet2_aac.errors import AacError, first_line
 from espnet2_aac.pretrained import Asset, hub_layouts
 from espnet2_aac.pretrained.hub import fetch, hub_asset, load_tokenizer
 
 
-def _layout(files: hub_layouts.Selection) -> None:
-    hub_layouts.audio_model(files)
-    hub_layouts.tokenizer(files)
-
-
 class ClapScore:
+    """Scores each candidate by the cosine of CLAP's embeddings of the caption and of the whole clip."""
+
     def __init__(self, device: str, model: str = "laion/clap-htsat-unfused") -> None:
         folder = fetch(model, _layout)
         try:
             self._extractor = ClapFeatureExtractor.from_pretrained(folder)
-            network, report = ClapModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-        except Exception as error:  # each of its file formats has errors of its own
+        except (OSError, ValueError) as error:
             raise AacError(f"{model}: cannot be loaded as CLAP ({first_line(error)})") from error
-        if report["missing_keys"]:
-            raise AacError(f"{model}: not a CLAP model: it lacks {min(report['missing_keys'])}")
+        network = load_pretrained(ClapModel, folder, model)
         self._model, self._tokenizer, self._device = network.to(device).eval(), load_tokenizer(folder, model), device
 
     @staticmethod
@@ -48,8 +44,17 @@ class ClapScore:
         return (normalize(self._model.text_projection(text.pooler_output)) @ audio).tolist()
 
     def _embed(self, window: np.ndarray) -> torch.Tensor:
-        """Alone, since of a batch the extractor marks one at random as long. It is repeated, not padded with zeros."""
+        """Embed one window of audio as a unit vector (1, E). A short window is repeated, not padded with zeros.
+
+        Given a batch, CLAP's extractor would mark a random item as long.
+        """
         rate = self._extractor.sampling_rate
         inputs = self._extractor(window, sampling_rate=rate, padding="repeat", return_tensors="pt").to(self._device)
         audio = self._model.audio_model(input_features=inputs["input_features"].float(), is_longer=inputs["is_longer"])
         return normalize(self._model.audio_projection(audio.pooler_output))
+
+
+def _layout(files: hub_layouts.Selection) -> None:
+    """Select a CLAP model's weights, feature extractor and tokenizer in a hub repository."""
+    hub_layouts.audio_model(files)
+    hub_layouts.tokenizer(files)

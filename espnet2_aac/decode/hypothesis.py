@@ -1,7 +1,4 @@
-"""What decoding returns.
-
-`nbest.jsonl` and `ranked.jsonl`: a clip a line, with its candidates.
-"""
+"""The candidate captions that decoding returns, and their form in `nbest.jsonl` and `ranked.jsonl`."""
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -14,6 +11,8 @@ from espnet2_aac.errors import AacError
 
 @dataclass(frozen=True)
 class TokenSequence:
+    """One finished caption as tokens, as sampling and beam search return it."""
+
     tokens: tuple[int, ...]  # without the start token, with EOS
     log_prob: float  # the mean per token, at temperature 1 and with no filter
     count: int = 1  # how many samples it stands for
@@ -21,7 +20,7 @@ class TokenSequence:
 
 @dataclass(frozen=True)
 class Hypothesis:
-    """One candidate caption. A score that was not computed is None."""
+    """One candidate caption with its scores. A score that was not computed is None."""
 
     text: str
     log_prob: float  # the decoder score: the mean per token, EOS included
@@ -33,28 +32,32 @@ class Hypothesis:
     scores: dict[str, float] = field(default_factory=dict, hash=False)  # by scorer, the three above included
 
     def scored(self, scores: dict[str, float]) -> Self:
+        """Return a copy that holds these scores, given by the scorer's name."""
         return replace(self, scores=scores, similarity=scores.get("encoder"), consensus=scores.get("consensus"))
 
 
 @dataclass(frozen=True)
 class NBest:
-    """One clip's candidates, best first."""
+    """One clip's candidate captions, best first, with the clip's audio embedding."""
 
     hypotheses: tuple[Hypothesis, ...]
     audio_embedding: tuple[float, ...] | None
 
 
 def nbest_record(clip_id: str, nbest: NBest) -> Record:
+    """Turn one clip's candidates into a line of an n-best file."""
     candidates = [{k: v for k, v in asdict(hypothesis).items() if v != {}} for hypothesis in nbest.hypotheses]
     return {"id": clip_id, "candidates": candidates, "audio_embedding": nbest.audio_embedding}
 
 
 def parse_nbest(record: Record) -> NBest:
+    """Turn a line of an n-best file back into one clip's candidates."""
     embedding = record["audio_embedding"]
     return NBest(tuple(map(_hypothesis, record["candidates"])), embedding and tuple(embedding))
 
 
 def read_nbest(path: Path) -> dict[str, NBest]:
+    """Read an n-best file, and return the candidates by clip id."""
     try:
         return {record["id"]: parse_nbest(record) for record in formats.load_lines("ranked", path)}
     except (KeyError, TypeError) as error:

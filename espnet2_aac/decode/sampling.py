@@ -1,7 +1,4 @@
-"""Nucleus sampling. Samples that share a prefix are computed once, and finished ones not at all.
-
-Which tokens may come next, and with what probability they are sampled.
-"""
+"""Nucleus sampling, and the rules on which tokens may come next, which beam search shares."""
 
 import math
 from collections.abc import Sequence
@@ -14,11 +11,14 @@ from espnet2_aac.decode.hypothesis import TokenSequence
 from espnet2_aac.devices import inference_kernels
 from espnet2_aac.model.decoder import Stepper
 
-_BLOCK = 64  # tokens
+_BLOCK = 64  # `top_k` splits the vocabulary into blocks of this many tokens
 
 
 def ban_tokens(log_probs: Tensor, prefixes: Tensor, eos_id: int, conf: SampleConf | BeamConf) -> None:
-    """Set `log_probs` (R, vocabulary) to −∞, in place, for the tokens that may not follow `prefixes` (R, t)."""
+    """Set `log_probs` (R, vocabulary) to −∞, in place, for the tokens that may not follow `prefixes` (R, t).
+
+    Those are a token that would repeat an n-gram, EOS below `min_length`, and all but EOS at `max_length`.
+    """
     length, n = prefixes.size(1), conf.no_repeat_ngram
     if length == conf.max_length - 1:
         log_probs[:, :eos_id] = log_probs[:, eos_id + 1 :] = -math.inf
@@ -31,8 +31,11 @@ def ban_tokens(log_probs: Tensor, prefixes: Tensor, eos_id: int, conf: SampleCon
         log_probs[:, eos_id] = -math.inf
 
 
-def likeliest(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, which on a CPU is quicker in two steps: the best tokens lie in the blocks with the highest maxima."""
+def top_k(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the `count` highest log-probabilities of each row and their tokens, as `torch.topk` does.
+
+    A CPU is quicker in two steps, since the best tokens lie in the blocks with the highest maxima.
+    """
     whole = log_probs.size(1) // _BLOCK * _BLOCK
     if not log_probs.is_cpu or whole < 4 * count * _BLOCK:
         return log_probs.topk(min(count, log_probs.size(1)))
@@ -44,8 +47,8 @@ def likeliest(log_probs: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def nucleus(log_probs: Tensor, conf: SampleConf) -> tuple[Tensor, Tensor]:
-    """Temperature, top-k and top-p. Returns tokens (R, k), likeliest first, and their probabilities."""
-    top, tokens = likeliest(log_probs, conf.top_k)
+    """Apply temperature, top-k and top-p, and return the tokens (R, k), likeliest first, with their probabilities."""
+    top, tokens = top_k(log_probs, conf.top_k)
     probabilities = (top / conf.temperature).softmax(dim=1)
     before = probabilities.cumsum(dim=1) - probabilities  # so the token that crosses top_p stays
     probabilities = torch.where(before < conf.top_p, probabilities, 0)
@@ -55,9 +58,15 @@ def nucleus(log_probs: Tensor, conf: SampleConf) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 @inference_kernels()
 def sample(stepper: Stepper, conf: SampleConf, seeds: Sequence[int]) -> list[list[TokenSequence]]:
-    """For each clip, the distinct sequences among `conf.candidates` samples.
+    """Draw `conf.candidates` captions for each clip by nucleus sampling, and return each clip's distinct ones.
 
-    The draws and the bookkeeping are on the CPU, which so waits for a GPU only once a token.
+    Samples that share a prefix are computed once, and finished ones not at all. The draws and the bookkeeping are on
+    the CPU, which therefore waits for a GPU only once for each token.
+
+    Args:
+        stepper: A decoder's stepper that has not been advanced.
+        conf: The settings of sampling.
+        seeds: A random seed for each clip.
     """
     # All of a clip's random numbers are drawn first, so that its samples do not depend on its batch.
     shape = (conf.candidates, conf.max_length - 1)
@@ -71,15 +80,16 @@ def sample(stepper: Stepper, conf: SampleConf, seeds: Sequence[int]) -> list[lis
         log_probs = stepper.log_probs()
         ban_tokens(log_probs, stepper.tokens, stepper.eos_id, conf)
         choices, probabilities = nucleus(log_probs, conf)
-        likeliest = torch.stack([probabilities.cumsum(dim=1), log_probs.gather(1, choices), choices.float()]).cpu()
-        bounds = likeliest[0, prefix_of]
+        in_one_copy = torch.stack([probabilities.cumsum(dim=1), log_probs.gather(1, choices), choices.float()])
+        cumulative, log_probs, choices = in_one_copy.cpu()  # each (R, k)
+        bounds = cumulative[prefix_of]
         ranks = (bounds < draws[:, step, None] * bounds[:, -1:]).sum(dim=1)
 
         # Samples with the same prefix and the same new token stay together on one branch.
         width = choices.size(1)
         branches, branch_of, counts = (prefix_of * width + ranks).unique(return_inverse=True, return_counts=True)
-        parents, tokens = branches // width, likeliest[2].flatten()[branches].long()
-        totals = totals[parents] + likeliest[1].flatten()[branches]
+        parents, tokens = branches // width, choices.flatten()[branches].long()
+        totals = totals[parents] + log_probs.flatten()[branches]
         prefixes = torch.cat([prefixes[parents], tokens[:, None]], dim=1)
 
         ended = tokens == stepper.eos_id

@@ -1,13 +1,9 @@
-"""From clips' features to their n-best lists of text.
-
-A stepper over steppers, whose next-token probabilities are averaged.
-
-The decoder's score for captions that are given, not searched for.
-"""
+"""Decodes clips' features into candidate captions, or scores given captions, with one model or an ensemble."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,8 +21,12 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.model.decoder import Encoded, Stepper
 
+type Detokenize = Callable[[Sequence[int]], str]
+
 
 class EnsembleStepper(Stepper):
+    """Decodes with several models at once by averaging their next-token probabilities."""
+
     def __init__(self, members: Sequence[Stepper], encoded: Encoded) -> None:
         super().__init__(encoded, members[0].eos_id)
         self._members = members
@@ -43,9 +43,6 @@ class EnsembleStepper(Stepper):
             member.extend(parents, tokens)
 
 
-type Detokenize = Callable[[Sequence[int]], str]
-
-
 @torch.no_grad()
 @inference_kernels()
 def search(
@@ -55,24 +52,32 @@ def search(
     audio_digests: Sequence[str],
     config: InferenceConfig,
 ) -> list[NBest]:
-    """Decode clips together, with each model's (P, D) features. A clip's samples follow from its audio and the seed."""
+    """Find candidate captions for a batch of clips, by sampling or by beam search.
+
+    Args:
+        models: One model, or the members of an ensemble.
+        detokenize: A function from tokens to text.
+        features: For each model, the encoder's tokens (P, D) of each clip.
+        audio_digests: A digest of each clip's audio. With `config.seed`, it decides the clip's samples.
+        config: The decoding settings.
+
+    Returns:
+        Each clip's candidates, best first by the decoder alone.
+
+    Raises:
+        AacError: A clip or `max_length` is too long for a model, or a model's output is not finite.
+    """
     limit = min(model.decoder.max_tokens or math.inf for model in models)
     if config.search_conf.max_length > limit:
         raise AacError(f"max_length is {config.search_conf.max_length}, but the decoder has {limit} positions")
-    encoded = [model.encode(*pad(clips)) for model, clips in zip(models, features, strict=True)]
-    if not all(own.memory.isfinite().all() for own in encoded):
-        raise AacError("the model's output is NaN or infinite: its weights or the audio are damaged")
-    steppers = [model.decoder.start(own) for model, own in zip(models, encoded, strict=True)]
-    stepper = steppers[0] if len(steppers) == 1 else EnsembleStepper(steppers, encoded[0])
+    stepper, embeddings = _start(models, features)
     if config.method == "beam":
         found = beam_search(stepper, config.beam_conf)
     else:
         found = sample(stepper, config.sample_conf, [int(digest(config.seed, audio), 16) for audio in audio_digests])
         found = [sorted(sequences, key=lambda sequence: -sequence.log_prob) for sequences in found]
-    parts = [own.embedding for own in encoded if own.embedding is not None]
-    embeddings = map(tuple, torch.cat(parts, dim=1).tolist()) if len(parts) == len(models) else [None] * len(found)
     return [
-        NBest(merge_duplicates(sequences, detokenize), embedding)
+        NBest(merge_duplicates(sequences, detokenize), embedding and tuple(embedding))
         for sequences, embedding in zip(found, embeddings, strict=True)
     ]
 
@@ -80,7 +85,7 @@ def search(
 @torch.no_grad()
 @inference_kernels()
 def audio_embedding(model: CaptionModel, features: Tensor) -> np.ndarray:
-    """(E,), of one clip's features (P, D)."""
+    """Compute a model's audio embedding (E,) from one clip's encoder tokens (P, D)."""
     embedding = model.encode(*pad([features])).embedding
     if embedding is None or not embedding.isfinite().all():
         raise AacError("the model gives no finite audio embedding: its weights or the audio are damaged")
@@ -88,7 +93,10 @@ def audio_embedding(model: CaptionModel, features: Tensor) -> np.ndarray:
 
 
 def merge_duplicates(sequences: Iterable[TokenSequence], detokenize: Detokenize) -> tuple[Hypothesis, ...]:
-    """Sequences with the same normalised text become one, with the first one's score."""
+    """Turn token sequences into candidates, merging those with the same normalised text.
+
+    A merged candidate has the first one's score and the sum of their counts.
+    """
     merged: dict[str, Hypothesis] = {}
     for sequence in sequences:
         text = normalize_caption(detokenize(sequence.tokens))
@@ -104,14 +112,21 @@ def merge_duplicates(sequences: Iterable[TokenSequence], detokenize: Detokenize)
 def force(
     models: Sequence[CaptionModel], features: Sequence[Tensor], targets: Sequence[Sequence[int]]
 ) -> tuple[list[float], list[float] | None]:
-    """Each target's mean log-probability, and the audio's embedding. `features` are one clip's (P, D), by model."""
+    """Score given captions for one clip by forced decoding.
+
+    Args:
+        models: One model, or the members of an ensemble.
+        features: For each model, the clip's encoder tokens (P, D).
+        targets: The tokens of each caption, ending in EOS.
+
+    Returns:
+        Each caption's mean log-probability per token, and the clip's audio embedding or None.
+    """
     longest = max(map(len, targets))
     if longest > (limit := min(model.decoder.max_tokens or longest for model in models)):
         raise AacError(f"a caption has {longest} tokens, and the decoder takes {limit}")
-    encoded = [model.encode(*pad([clip])) for model, clip in zip(models, features, strict=True)]
-    steppers = [model.decoder.start(own) for model, own in zip(models, encoded, strict=True)]
-    stepper = steppers[0] if len(steppers) == 1 else EnsembleStepper(steppers, encoded[0])
-    totals, rows = [0.0] * len(targets), dict.fromkeys(range(len(targets)), 0)  # the prefix of each that goes on
+    stepper, [embedding] = _start(models, [[clip] for clip in features])
+    totals, rows = [0.0] * len(targets), dict.fromkeys(range(len(targets)), 0)  # each unfinished target's row
     for place in range(longest):
         log_probs = stepper.log_probs().cpu()
         for index, row in rows.items():
@@ -119,6 +134,18 @@ def force(
         if live := [index for index in rows if place + 1 < len(targets[index])]:
             stepper.extend(torch.tensor([rows[i] for i in live]), torch.tensor([targets[i][place] for i in live]))
         rows = {index: row for row, index in enumerate(live)}
-    parts = [own.embedding[0] for own in encoded if own.embedding is not None]
-    embedding = torch.cat(parts).tolist() if len(parts) == len(models) else None
     return [total / len(target) for total, target in zip(totals, targets, strict=True)], embedding
+
+
+def _start(models: Sequence[CaptionModel], features: Sequence[Sequence[Tensor]]) -> tuple[Stepper, list[Any]]:
+    """Encode clips with each model, and return one stepper for all the models, with each clip's audio embedding.
+
+    The models' embeddings are concatenated into a list of floats. It is None if a model has no embedding head.
+    """
+    encoded = [model.encode(*pad(clips)) for model, clips in zip(models, features, strict=True)]
+    if not all(batch.memory.isfinite().all() for batch in encoded):
+        raise AacError("the model's output is NaN or infinite: its weights or the audio are damaged")
+    steppers = [model.decoder.start(batch) for model, batch in zip(models, encoded, strict=True)]
+    parts = [batch.embedding for batch in encoded if batch.embedding is not None]
+    embeddings = torch.cat(parts, dim=1).tolist() if len(parts) == len(models) else [None] * len(features[0])
+    return steppers[0] if len(steppers) == 1 else EnsembleStepper(steppers, encoded[0]), embeddings

@@ -1,4 +1,4 @@
-"""Audio encoders: their table of names. `base.py` has the contract."""
+"""Audio encoders, which turn waveforms into tokens. `base.py` says what an encoder must do."""
 
 from espnet2_aac.registry import Registry
 

@@ -1,6 +1,6 @@
-"""What an audio encoder is, and how the rest of the toolkit builds and calls one.
+"""The contract of an audio encoder, and the functions that build and call one.
 
-In place of an encoder, where the features are a user's own (`feats_type: extracted`).
+Shapes here and in the other encoders: B clips, N samples, P tokens, each D wide.
 """
 
 import inspect
@@ -21,33 +21,55 @@ from espnet2_aac.devices import inference_kernels
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 
-type Augment = Callable[[Tensor], Tensor]  # one clip's spectrogram (frames, bins), in and out
+type Augment = Callable[[Tensor], Tensor]  # takes one clip's spectrogram (frames, bins) and returns it changed
 
-_GPU_BATCH_SECONDS = 400
+_GPU_BATCH_SECONDS = 400  # the most audio in one batch, padding included
 
 
 class AudioEncoder(nn.Module, ABC):
-    """Waveforms to features, with the signature of ESPnet's `AbsEncoder`.
+    """The base class of audio encoders, which turn waveforms into tokens.
 
-    Subclassing is optional. Two more things are optional and found by name: a `forward` parameter
-    `augment`, for SpecAugment, and a method `portable_conf()`, which returns the arguments that build the
-    same network without reading any file.
+    An encoder is built as `Class(**encoder_conf)`. Any torch module with the same members will do, and so ESPnet's
+    encoders fit. `check_encoder` tests one. Three more members are optional:
+
+    - A parameter `augment` of `forward` gets a function to call on each clip's (frames, bins) spectrogram.
+    - A method `portable_conf()` returns the arguments that build the same network without reading a file.
+    - A static method `assets(conf)` lists what must be downloaded.
+
+    Attributes:
+        sample_rate: The rate of the audio that it takes, in Hz.
+        bands: The number of tokens in one time step. They follow each other in the output.
     """
 
     sample_rate: int
-    bands: int = 1  # tokens per time step, which follow each other in the output
+    bands: int = 1
 
     @abstractmethod
     def output_size(self) -> int:
-        """The width of a token."""
+        """Return D, the width of a token."""
 
     @abstractmethod
     def forward(self, wave: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Padded samples (B, N) and their counts (B,) to padded tokens (B, P, D) and their counts (B,)."""
+        """Encode a batch of waveforms. A clip's tokens must not depend on its padding.
+
+        Args:
+            wave: Mono samples (B, N) from −1 to 1 at `sample_rate`, padded with zeros.
+            lengths: The number of samples in each clip, (B,).
+
+        Returns:
+            The padded tokens (B, P, D), and the number of tokens in each clip, (B,).
+
+        Raises:
+            AacError: A clip is too short to give a token.
+        """
 
 
 def build_encoder(name: str, conf: Conf, seed: int = 0) -> AudioEncoder:
-    """In evaluation mode. Weights that it does not load are the same on every call."""
+    """Build an audio encoder by its name, in evaluation mode. Weights that it does not load are drawn from `seed`.
+
+    Raises:
+        AacError: The name or a setting is unknown, or the class is no audio encoder.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         encoder = ENCODERS.build(name, conf)
@@ -60,10 +82,13 @@ def build_encoder(name: str, conf: Conf, seed: int = 0) -> AudioEncoder:
 
 
 def has_random_weights(name: str, conf: Conf, encoder: nn.Module) -> bool:
-    """Whether another seed builds other parameters than `encoder`'s. Built-ins say so in their settings."""
+    """Tell whether some of an encoder's weights were drawn at random and not loaded.
+
+    A built-in encoder's settings say so. A plug-in is built again with another seed and compared.
+    """
     if len(streams := streams_of(name, conf)) > 1:
         members = zip(streams, encoder.get_submodule("streams").children(), strict=True)
-        return any(has_random_weights(own.encoder, own.encoder_conf, member) for own, member in members)
+        return any(has_random_weights(stream.encoder, stream.encoder_conf, member) for stream, member in members)
     if name.lower() in ENCODERS.built_in:
         return conf.get("checkpoint", "") is None
     pairs = zip(encoder.parameters(), build_encoder(name, conf, seed=1).parameters(), strict=True)
@@ -71,12 +96,12 @@ def has_random_weights(name: str, conf: Conf, encoder: nn.Module) -> bool:
 
 
 def portable_conf(encoder: Any, conf: Conf) -> Conf:
-    """The arguments that build `encoder` again, as JSON stores them. `conf` are those that built it."""
+    """Return the arguments that rebuild an encoder without its files, as JSON values. `conf` is what built it."""
     return json.loads(json.dumps(encoder.portable_conf() if hasattr(encoder, "portable_conf") else conf))
 
 
 def chosen_layers(layer: int | list[int], count: int) -> list[int]:
-    """The setting `layer` as a list, checked against the network's `count` of blocks."""
+    """Return the setting `layer` as a list of block numbers, checked against the network's `count` of blocks."""
     layers = layer if isinstance(layer, list) else [layer]
     if not layers or not all(1 <= number <= count for number in layers):
         raise AacError(f"encoder_conf: layer must be from 1 to {count}, not {layer}")
@@ -86,23 +111,28 @@ def chosen_layers(layer: int | list[int], count: int) -> list[int]:
 
 
 def takes_augment(encoder: Any) -> bool:
+    """Tell whether an encoder's `forward` accepts a function that augments its spectrogram."""
     return "augment" in inspect.signature(encoder.forward).parameters
 
 
 def pad(clips: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Sequences of any lengths as one zero-padded batch, and those lengths."""
+    """Stack sequences of different lengths into one zero-padded batch, and return it with their lengths."""
     lengths = torch.tensor([len(clip) for clip in clips], device=clips[0].device)
     return pad_sequence(list(clips), batch_first=True), lengths
 
 
 def unpad(batch: Tensor, lengths: Tensor) -> list[Tensor]:
+    """Split a padded batch into its sequences, each cut to its length."""
     return [clip[:length] for clip, length in zip(batch, lengths.tolist(), strict=True)]
 
 
 @torch.no_grad()
 @inference_kernels()
 def extract_features(encoder: nn.Module, waves: Sequence[Tensor]) -> list[Tensor]:
-    """The tokens (P, D) of each wave (N,), which must be on the encoder's device."""
+    """Encode waveforms (N,) as one batch, without gradients, and return the fp32 tokens (P, D) of each.
+
+    The waveforms must be on the encoder's device.
+    """
     features, lengths, *_ = encoder(*pad(waves))  # ESPnet's encoders return a third value
     return unpad(features.float(), lengths)
 
@@ -110,25 +140,28 @@ def extract_features(encoder: nn.Module, waves: Sequence[Tensor]) -> list[Tensor
 def encode_waves(
     encoder: Any, waves: Iterable[np.ndarray], device: str, arithmetic: AbstractContextManager[Any]
 ) -> Iterator[Tensor]:
-    """The tokens of each wave. A CPU takes one clip at a time: batches would only leave its cache, and so not a bit of
-    a clip's features depends on its neighbours."""
-    budget = 0 if device == "cpu" else _GPU_BATCH_SECONDS * encoder.sample_rate
-    batch = list[Tensor]()
+    """Yield the tokens (P, D) of each waveform, in batches that suit the device. `arithmetic` sets the precision.
 
-    def extract(encoder: Any, waves: list[Tensor]) -> list[Tensor]:
+    A CPU takes one clip at a time. A batch would not fit its cache, and this way a clip's features are the same to the
+    last bit whatever its neighbours are.
+    """
+    budget = 0 if device == "cpu" else _GPU_BATCH_SECONDS * encoder.sample_rate
+    batch: list[Tensor] = []
+
+    def extract() -> list[Tensor]:
         with arithmetic:
-            return extract_features(encoder, waves)
+            return extract_features(encoder, batch) if batch else []
 
     for wave in waves:
         batch.append(torch.from_numpy(wave).to(device))
         if (len(batch) + 1) * max(map(len, batch)) > budget:
-            yield from extract(encoder, batch)
+            yield from extract()
             batch = []
-    yield from extract(encoder, batch) if batch else ()
+    yield from extract()
 
 
 class Extracted(AudioEncoder):
-    """It is given features (B, P, size), and hands them on."""
+    """The stand-in encoder for features that a user has extracted. It checks them (B, P, size) and passes them on."""
 
     sample_rate = NO_AUDIO
 

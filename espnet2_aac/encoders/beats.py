@@ -1,7 +1,7 @@
-"""BEATs (Chen et al., 2023), up to the block whose output the captioner uses.
+"""The BEATs audio encoder (Chen et al., 2023), up to the block whose output the captioner uses.
 
-A GPU takes a padded batch, in a number of calls that does not grow with it. A CPU takes one clip and one head at a
-time, which stay in its cache. Either way, padding reaches no clip's features.
+A GPU encodes a padded batch at once. A CPU encodes one clip and one head at a time, which fit its cache. Either way,
+padding does not change a clip's features.
 """
 
 import math
@@ -22,21 +22,22 @@ from espnet2_aac.pretrained import Asset
 from espnet2_aac.pretrained.weights import load_strictly
 
 _MEL_BINS = 128
-_PATCH = 16  # frames and bins
+_PATCH = 16  # a patch is this many frames long and this many bins high
 _FBANK_MEAN, _FBANK_STD = 15.41663, 6.55582
 _FRAME, _HOP = 400, 160  # samples
-_CPU_TOKENS = 384  # whose widest activations stay in the cache
+_CPU_TOKENS = 384  # per feed-forward call, so that its activations fit a CPU's cache
 _MIN_SAMPLES = _FRAME + (_PATCH - 1) * _HOP
 
 
 class Beats(AudioEncoder):
-    """
+    """The paper's audio encoder: a Transformer over 16 × 16 patches of a filterbank, 8 tokens every 0.16 s.
+
     Args:
-        checkpoint: Microsoft's `.pt` file, or the authors' captioner as a folder or hub id.
-            None leaves the encoder untrained.
-        layer: the block whose output is returned, counted from 1. Later ones are not built.
-            The outputs of a list of blocks lie side by side.
-        sizes: of an untrained encoder. A checkpoint brings its own.
+        checkpoint: Microsoft's `.pt` file, or the authors' captioner as a folder or hub id. None leaves the encoder
+            untrained.
+        layer: The block whose output is returned, counted from 1. Later blocks are not built. The outputs of a list of
+            blocks are concatenated.
+        sizes: The sizes of an untrained encoder. A checkpoint brings its own.
     """
 
     sample_rate = 16000
@@ -79,27 +80,32 @@ class Beats(AudioEncoder):
         samples = lengths.tolist()
         if min(samples) < _MIN_SAMPLES:
             raise AacError(f"too short for BEATs, which needs {_MIN_SAMPLES / self.sample_rate} s")
-        spectrograms, kernel = list(map(augment or (lambda x: x), _spectrograms(wave, samples))), self.position.kernel()
+        spectrograms = [augment(clip) if augment else clip for clip in _spectrograms(wave, samples)]
+        kernel = self.position.kernel()
         if wave.is_cpu:
             return pad([self._encode([clip], kernel)[0] for clip in spectrograms])
         return pad(self._encode(spectrograms, kernel))
 
     def _encode(self, spectrograms: list[Tensor], kernel: Tensor) -> list[Tensor]:
-        """Each (frames, bins) to tokens (P, D), where token = 8 × time index + band index."""
+        """Turn spectrograms (frames, bins) into tokens (P, D), ordered as 8 × time index + band index."""
         counts = [len(clip) // _PATCH * self.bands for clip in spectrograms]
         patches = self.patch_embedding(pad_sequence(spectrograms, batch_first=True)[:, None]).flatten(2).mT
-        x, bias, padding = self.projection(self.patch_norm(patches)), self._bias(max(counts)), None
+        x, bias, padding = self.projection(self.patch_norm(patches)), self._position_bias(max(counts)), None
         if min(counts) < max(counts):
             padding = torch.arange(x.size(1), device=x.device) >= torch.tensor(counts, device=x.device)[:, None]
             x = x.masked_fill(padding[..., None], 0)
         x, outputs = self.position_norm(x + self.position(x, kernel)), []
         for number, block in enumerate(self.blocks, 1):
             x = block(x, bias, padding)
-            outputs += [x] * (number in self._layers)
+            if number in self._layers:
+                outputs.append(x)
         return [clip[:count] for clip, count in zip(torch.cat(outputs, dim=2), counts, strict=True)]
 
-    def _bias(self, tokens: int) -> Tensor:
-        """The relative bias (heads, P, P), with the queries in reverse. In that order it is a view of 2P numbers."""
+    def _position_bias(self, tokens: int) -> Tensor:
+        """Return the attention's relative position bias (heads, P, P), with the queries in reverse order.
+
+        In that order it is a view of 2P numbers for each head, and needs no memory of its own.
+        """
         offset = torch.arange(1 - tokens, tokens, device=self.relative_bias.weight.device)  # key − query
         distance = offset.abs()
         per_side = self.sizes.buckets // 2
@@ -111,7 +117,10 @@ class Beats(AudioEncoder):
 
 
 def _spectrograms(wave: Tensor, samples: list[int]) -> list[Tensor]:
-    """Normalised (frames, bins). A frame sees only its own samples, so one call takes all clips end to end."""
+    """Compute each clip's normalised log-mel filterbank (frames, bins) from a padded batch of waveforms.
+
+    A frame depends only on its own samples, so one call takes all the clips end to end.
+    """
     wave = F.pad(wave.float(), (0, -wave.size(1) % _HOP))
     with torch.autocast(wave.device.type, enabled=False):  # the power overflows 16-bit floats
         fbank = kaldi.fbank(wave.reshape(1, -1) * 2**15, num_mel_bins=_MEL_BINS)
@@ -120,7 +129,7 @@ def _spectrograms(wave: Tensor, samples: list[int]) -> list[Tensor]:
 
 
 class _ConvPosition(nn.Module):
-    """A grouped convolution over the tokens, weight-normed at each kernel position."""
+    """BEATs' position embedding: a grouped convolution over the tokens, weight-normed at each kernel position."""
 
     def __init__(self, sizes: BeatsSizes) -> None:
         super().__init__()
@@ -132,12 +141,15 @@ class _ConvPosition(nn.Module):
         self.bias = nn.Parameter(torch.zeros(sizes.width))
 
     def kernel(self) -> Tensor:
-        """(width, width / groups, 1, taps)."""
+        """Return the weight-normed kernel, (width, width / groups, 1, taps)."""
         weight = self.weight_v * (self.weight_g / self.weight_v.square().sum((0, 1), keepdim=True).sqrt())
         return weight[:, :, None]
 
     def forward(self, x: Tensor, kernel: Tensor) -> Tensor:
-        """(B, P, D) is a one-row image with its channels last, the layout in which oneDNN is quickest."""
+        """Return the position embedding of tokens (B, P, D), in the same shape.
+
+        They are convolved as a one-row image with its channels last, the layout in which oneDNN is quickest.
+        """
         y = F.conv2d(x[:, None].permute(0, 3, 1, 2), kernel, self.bias, 1, (0, kernel.size(3) // 2), 1, self.groups)
         return F.gelu(y[:, :, 0, : x.size(1)].mT)
 
@@ -159,10 +171,10 @@ class _Block(nn.Module):
         self.final_norm = nn.LayerNorm(sizes.width)
 
     def forward(self, x: Tensor, bias: Tensor, padding: Tensor | None) -> Tensor:
-        """`padding` (B, P) is True where `x` (B, P, D) has no token."""
+        """Apply attention and the feed-forward layer to tokens (B, P, D). `padding` (B, P) is True at padding."""
         q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # each (B, heads, P, d)
         update, reset = self.gate(q).unflatten(-1, (2, 4)).sum(-1).sigmoid().chunk(2, dim=-1)
-        q, gate = q.flip(2), (update * (reset * self.gate_scale - 1) + 2).flip(2)  # as in `bias`
+        q, gate = q.flip(2), (update * (reset * self.gate_scale - 1) + 2).flip(2)  # `bias` has its queries in reverse
         if x.is_cpu:
             heads = zip(q[0] * q.size(3) ** -0.5, k[0], v[0], gate[0], bias, strict=True)
             attended = torch.cat([_attend(*head) for head in heads], dim=1)[None]
@@ -180,6 +192,9 @@ class _Block(nn.Module):
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, bias: Tensor) -> Tensor:
-    """One head. As two `linear` calls it gets an `Arithmetic`'s kernels, which beat PyTorch's fused attention."""
+    """Compute one head's attention on a CPU, with the gated position bias added to its scores.
+
+    Written as two `linear` calls, it gets `Arithmetic`'s kernels, which beat PyTorch's fused attention.
+    """
     scores = F.linear(q, k).float().addcmul_(gate, bias)
     return F.linear(torch.softmax(scores, 1, out=None if scores.requires_grad else scores), v.contiguous().T)

@@ -1,4 +1,4 @@
-"""BEATs weights as Microsoft published them, alone or inside the authors' released captioner."""
+"""Reads BEATs' weights as Microsoft published them, alone or inside the authors' released captioner."""
 
 import re
 from dataclasses import dataclass
@@ -35,6 +35,8 @@ _UNUSED = r"predictor\..*|blocks\.\d+\.self_attn\.relative_attention_bias\.weigh
 
 @dataclass(frozen=True)
 class BeatsSizes:
+    """The sizes of a BEATs network. The defaults are those of the published checkpoints."""
+
     patch_width: int = 512
     width: int = 768
     ffn_size: int = 3072
@@ -52,15 +54,17 @@ class BeatsSizes:
 
 
 def _layout(files: Selection) -> None:
+    """Select the files of the authors' release in a hub repository."""
     files.need(RELEASE_FILES)
 
 
 def beats_asset(source: str) -> Asset:
+    """Describe the download that a BEATs checkpoint needs."""
     return hub_asset(source, _layout)
 
 
 def read_beats(source: str) -> tuple[BeatsSizes, State]:
-    """The sizes and weights in a checkpoint file, a release folder or a hub id."""
+    """Read BEATs' sizes and weights from a checkpoint file, a release folder or a hub id."""
     path = fetch(source, _layout)
     path = path / "pytorch_model.bin" if path.is_dir() else path
     content = load_torch_file(path)
@@ -70,7 +74,11 @@ def read_beats(source: str) -> tuple[BeatsSizes, State]:
 
 
 def convert_beats(published: State, cfg: Conf, where: object) -> tuple[BeatsSizes, State]:
-    """From Microsoft's names to ours."""
+    """Rename Microsoft's tensors to those of our `Beats`, and infer the network's sizes from their shapes.
+
+    Raises:
+        AacError: The tensors are no whole BEATs, or `cfg` names a variant that we do not build.
+    """
     for key, value in _REQUIRED_CFG.items():
         if cfg.get(key, value) != value:
             raise AacError(f"{where}: a BEATs with {key} = {cfg[key]!r} is not supported")
@@ -106,8 +114,10 @@ def convert_beats(published: State, cfg: Conf, where: object) -> tuple[BeatsSize
 
 
 def keep_blocks(state: State, count: int) -> State:
+    """Drop the weights of all Transformer blocks after the first `count`."""
     return {key: tensor for key, tensor in state.items() if _block_index(key) < count}
 
 
 def _block_index(key: str) -> int:
+    """Return the number of the block that a tensor's name belongs to, or −1 if it is outside the blocks."""
     return int(key.split(".")[1]) if key.startswith("blocks.") else -1

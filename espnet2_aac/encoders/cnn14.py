@@ -1,4 +1,4 @@
-"""PANN CNN14 (Kong et al., 2020), the paper's ablation: one frame every 0.32 s, before any pooling in time."""
+"""The PANN CNN14 audio encoder (Kong et al., 2020), which the paper's ablation uses in place of BEATs."""
 
 import itertools
 from pathlib import Path
@@ -16,7 +16,7 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.pretrained.weights import State, load_strictly, load_torch_file
 
 _FFT, _HOP, _MEL_BINS = 1024, 320, 64
-_BLOCKS = 6
+_BLOCKS, _CHANNELS = 6, 64
 _MIN_SAMPLES = 31 * _HOP
 _UNUSED = ("spectrogram_extractor.", "fc1.", "fc_audioset.")  # the Fourier basis and the classifier
 
@@ -31,18 +31,21 @@ _NUMPY_DATA: list[Any] = [
 
 
 class Cnn14(AudioEncoder):
-    """
+    """CNN14 without its pooling over time and its classifier. It gives one token every 0.32 s.
+
     Args:
-        checkpoint: the path of `Cnn14_mAP=0.431.pth` (Zenodo record 3987831). None leaves it untrained.
-        channels: of the first block, in an untrained encoder. Each later block has twice as many.
+        checkpoint: The path of `Cnn14_mAP=0.431.pth` (Zenodo record 3987831). None leaves the encoder untrained.
+        channels: The width of the first block of an untrained encoder. Each later block is twice as wide.
     """
 
     sample_rate = 32000
 
-    def __init__(self, checkpoint: str | None = "Cnn14_mAP=0.431.pth", channels: int = 64) -> None:
+    def __init__(self, checkpoint: str | None = "Cnn14_mAP=0.431.pth", channels: int = _CHANNELS) -> None:
         super().__init__()
         state = None if checkpoint is None else _read_checkpoint(Path(checkpoint).expanduser())
         self.channels = channels if state is None else len(state["blocks.0.conv1.weight"])
+        if channels not in (_CHANNELS, self.channels):
+            raise AacError(f"encoder_conf: channels is {channels}, but {checkpoint} has {self.channels}")
         self.mel_filters = nn.Buffer(
             melscale_fbanks(_FFT // 2 + 1, 50, 14000, _MEL_BINS, self.sample_rate, "slaney", "slaney")
         )
@@ -59,7 +62,7 @@ class Cnn14(AudioEncoder):
         return self.channels << (_BLOCKS - 1)
 
     def train(self, mode: bool = True) -> Self:
-        """Its BatchNorms keep their statistics when it is unfrozen: they see one clip at a time."""
+        """Stay in evaluation mode even when unfrozen, since BatchNorm would see only one clip at a time."""
         return super().train(False)
 
     def portable_conf(self) -> Conf:
@@ -70,6 +73,7 @@ class Cnn14(AudioEncoder):
         return pad([self._encode(clip, augment) for clip in unpad(wave, lengths)])
 
     def _encode(self, wave: Tensor, augment: Augment | None) -> Tensor:
+        """Turn one waveform (N,) into tokens (P, D)."""
         if len(wave) < _MIN_SAMPLES:
             raise AacError(f"too short for CNN14, which needs {_MIN_SAMPLES / self.sample_rate} s")
         with torch.autocast(wave.device.type, enabled=False):
@@ -84,6 +88,8 @@ class Cnn14(AudioEncoder):
 
 
 class _ConvBlock(nn.Sequential):
+    """Two 3 × 3 convolutions, each followed by BatchNorm and ReLU."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         for index, width in (1, inputs), (2, outputs):
@@ -95,6 +101,7 @@ class _ConvBlock(nn.Sequential):
 
 
 def _read_checkpoint(path: Path) -> State:
+    """Read the published CNN14 file, and rename its tensors to those of our `Cnn14`."""
     if not path.is_file():
         raise AacError(
             f"{path}: no such file. Download Cnn14_mAP=0.431.pth from https://zenodo.org/record/3987831 "

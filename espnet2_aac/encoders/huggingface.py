@@ -1,7 +1,8 @@
-"""One adapter for transformers' audio encoders: Whisper, AST, and wav2vec 2.0 with its relatives."""
+"""Audio encoders from the transformers library: Whisper, AST, and wav2vec 2.0 with its relatives."""
 
 import copy
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,25 +17,22 @@ from espnet2_aac.pretrained import Asset, hub_layouts
 from espnet2_aac.pretrained.hub import fetch, hub_asset
 
 _AST = "audio-spectrogram-transformer"
-_EXTRACTORS = {
-    "whisper": "WhisperFeatureExtractor",
-    _AST: "ASTFeatureExtractor",
-    **dict.fromkeys(
-        ("wav2vec2", "wav2vec2-conformer", "hubert", "wavlm", "data2vec-audio"), "Wav2Vec2FeatureExtractor"
-    ),
-}
+_WAV2VEC2_FAMILY = ("wav2vec2", "wav2vec2-conformer", "hubert", "wavlm", "data2vec-audio")
+_EXTRACTORS = {"whisper": "WhisperFeatureExtractor", _AST: "ASTFeatureExtractor"}
+_EXTRACTORS |= dict.fromkeys(_WAV2VEC2_FAMILY, "Wav2Vec2FeatureExtractor")
 _MIN_SAMPLES = 400  # one frame of any of them
 
 
 class TransformersEncoder(AudioEncoder):
-    """
+    """Wraps a pretrained audio model of transformers as an audio encoder.
+
     Args:
-        model: a hub id or folder.
-        layer: the block whose output is returned, counted from 1; by default the model's own output.
-            The outputs of a list of blocks lie side by side.
-        pad_to_window: Whisper was trained on audio padded to 30 s. False leaves the padding out, which
-            gives other features and is several times faster on short clips.
-        described: in a packed model, the configs that stand in for `model`.
+        model: A hub id or a folder.
+        layer: The block whose output is returned, counted from 1. By default it is the model's final output. The
+            outputs of a list of blocks are concatenated.
+        pad_to_window: Whether Whisper's audio is padded to 30 s, as in its training. False gives other features, and is
+            several times faster on short clips.
+        described: The configs of the network and its feature extractor, which a stored model has in place of `model`.
     """
 
     def __init__(
@@ -49,14 +47,16 @@ class TransformersEncoder(AudioEncoder):
             whole, self.extractor = _from_description(described)
         elif model is not None:
             whole, self.extractor = _from_pretrained(model)
+            if whole.config.model_type == _AST and not pad_to_window:
+                raise AacError(f"encoder_conf: 'pad_to_window: false' is for Whisper. {model} takes only whole windows")
         else:
             raise AacError("encoder_conf of 'transformers': 'model' is required: a hub id or a folder")
         self.config = copy.deepcopy(whole.config)  # as published: it is part of the encoder's digest
-        _keep_every_block(whole)
+        _disable_layerdrop(whole)
         self.network = whole.encoder if self.config.model_type == "whisper" else whole
         self.sample_rate = self.extractor.sampling_rate
         self.layer, self.pad_to_window = layer, pad_to_window
-        self._earlier_layers: list[int] = []  # whose outputs come before the last block's
+        self._earlier_layers: list[int] = []  # the chosen blocks other than the last
         if layer is not None:
             stack = getattr(self.network, "encoder", self.network)
             *self._earlier_layers, last = chosen_layers(layer, len(stack.layers))
@@ -87,60 +87,84 @@ class TransformersEncoder(AudioEncoder):
         return pad([self._encode(clip) for clip in unpad(wave, lengths)])
 
     def _encode(self, wave: Tensor) -> Tensor:
-        """A clip longer than the window is encoded in equal parts, whose tokens follow each other."""
+        """Turn one waveform (N,) into tokens (P, D). A clip longer than the window is encoded in equal parts."""
         if len(wave) < _MIN_SAMPLES:
             raise AacError(f"too short for {self.config.model_type}, which needs {_MIN_SAMPLES} samples")
-        encode = {"whisper": self._whisper, _AST: self._ast}.get(self.config.model_type, self._wav2vec2)
+        by_type = {"whisper": self._encode_whisper, _AST: self._encode_ast}
+        encode = by_type.get(self.config.model_type, self._encode_wav2vec2)
         parts = math.ceil(len(wave) / self.window) if self.window else 1
         return torch.cat([encode(part) for part in wave.tensor_split(parts)])
 
-    def _inputs(self, wave: Tensor, **options: Any) -> Tensor:
+    def _preprocess(self, wave: Tensor, **options: Any) -> Tensor:
+        """Run the model's feature extractor on one waveform, and return the network's input as a batch of one."""
         with torch.autocast(wave.device.type, enabled=False):
             samples = wave.float().cpu().numpy()
             batch = self.extractor(samples, sampling_rate=self.sample_rate, return_tensors="pt", **options)
         return batch[self.extractor.model_input_names[0]].to(wave.device)
 
-    def _wav2vec2(self, wave: Tensor) -> Tensor:
-        return self._outputs(self._inputs(wave))
+    def _encode_wav2vec2(self, wave: Tensor) -> Tensor:
+        return self._run_network(self._preprocess(wave))
 
-    def _outputs(self, inputs: Tensor) -> Tensor:
+    def _run_network(self, inputs: Tensor) -> Tensor:
+        """Run the network on a batch of one, and return the chosen layers' outputs concatenated, (P, D)."""
         output = self.network(inputs, output_hidden_states=bool(self._earlier_layers))
         return torch.cat([*(output.hidden_states[n] for n in self._earlier_layers), output.last_hidden_state], 2)[0]
 
-    def _whisper(self, wave: Tensor) -> Tensor:
-        # Its own forward accepts exactly 30 s.
+    def _encode_whisper(self, wave: Tensor) -> Tensor:
+        """Run Whisper's encoder layer by layer on one waveform, since its own `forward` accepts only exactly 30 s."""
         network = self.network
-        mel = self._inputs(wave, padding="max_length" if self.pad_to_window else "longest")
+        mel = self._preprocess(wave, padding="max_length" if self.pad_to_window else "longest")
         x = F.gelu(network.conv2(F.gelu(network.conv1(mel)))).transpose(1, 2)
         x = x + network.embed_positions.weight[: x.size(1)]
         earlier = []
         for number, block in enumerate(network.layers, 1):
             x = block(x, None)
-            earlier += [x] * (number in self._earlier_layers)
+            if number in self._earlier_layers:
+                earlier.append(x)
         steps = math.ceil(len(wave) // self.extractor.hop_length / 2)
         return torch.cat([*earlier, network.layer_norm(x)], 2)[0, :steps]
 
-    def _ast(self, wave: Tensor) -> Tensor:
-        # Two class tokens come first, and the patches follow band by band. Ours go step by step.
-        patches = self._outputs(self._inputs(wave))[2:].unflatten(0, (self.bands, -1))
+    def _encode_ast(self, wave: Tensor) -> Tensor:
+        """Run AST on one waveform, and return the patches that hold audio, ordered by time and then by band.
+
+        AST itself puts two class tokens first, and orders its patches by band.
+        """
+        patches = self._run_network(self._preprocess(wave))[2:].unflatten(0, (self.bands, -1))
         frames = 1 + (len(wave) - 400) // 160
         steps = max(1, (frames - self.config.patch_size) // self.config.time_stride + 1)
         return patches[:, :steps].transpose(0, 1).flatten(0, 1)
 
     def _drop_blocks_after(self, stack: Any, layer: int) -> None:
-        """The model's final normalisation goes too, unless `layer` is the last block."""
+        """Delete the blocks after `layer`, and with them the model's final normalisation."""
         if layer < len(stack.layers):
             del stack.layers[layer:]
+            norm_comes_last = getattr(self.config, "do_stable_layer_norm", False)
             if self.config.model_type == _AST:
                 self.network.layernorm = nn.Identity()
-            elif self.config.model_type in ("whisper", "wav2vec2-conformer") or getattr(
-                self.config, "do_stable_layer_norm", False
-            ):
+            elif self.config.model_type in ("whisper", "wav2vec2-conformer") or norm_comes_last:
                 stack.layer_norm = nn.Identity()
 
 
-def _keep_every_block(model: nn.Module) -> None:
-    """LayerDrop skips blocks at random in training. They get no gradient then, which DDP refuses."""
+def load_pretrained(model_class: Any, folder: Path, source: str, unused: tuple[str, ...] = (), **options: Any) -> Any:
+    """Load a transformers model from a folder, in fp32 unless `options` say otherwise, and run no code from it.
+
+    transformers fills missing weights at random. Here they are an error, unless their names start with one of `unused`.
+
+    Raises:
+        AacError: The files are damaged, are of another kind of model, or lack a weight. The message names `source`.
+    """
+    options = {"dtype": torch.float32, "trust_remote_code": False} | options
+    try:
+        model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
+    except Exception as error:  # each file format has errors of its own
+        raise AacError(f"{source}: cannot be loaded as {model_class.__name__} ({first_line(error)})") from error
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
+        raise AacError(f"{source}: its weights lack {listing(missing, 3)}")
+    return model
+
+
+def _disable_layerdrop(model: nn.Module) -> None:
+    """Stop a model from skipping blocks at random in training. A skipped block gets no gradient, which DDP refuses."""
     for module in model.modules():
         for holder in module, getattr(module, "config", None):
             if hasattr(holder, "layerdrop"):
@@ -148,30 +172,30 @@ def _keep_every_block(model: nn.Module) -> None:
 
 
 def _check_type(model_type: object, where: str) -> None:
+    """Refuse a kind of transformers model that this encoder cannot wrap."""
     if model_type not in _EXTRACTORS:
         raise AacError(f"{where}: the model type {model_type!r} is not one of {', '.join(_EXTRACTORS)}")
 
 
 def _from_pretrained(source: str) -> tuple[Any, Any]:
+    """Load an audio model and its feature extractor from a hub id or a folder."""
     folder = fetch(source, hub_layouts.audio_model)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         _check_type(config.model_type, source)
-        config.apply_spec_augment = False  # ours is applied outside
+        config.apply_spec_augment = False  # the trainer applies SpecAugment itself
         config.mask_time_prob = config.mask_feature_prob = 0.0
-        model, report = transformers.AutoModel.from_pretrained(
-            folder, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-        )
         extractor = getattr(transformers, _EXTRACTORS[config.model_type]).from_pretrained(folder)
     except (OSError, ValueError, RuntimeError) as error:
         raise AacError(f"{source}: not a transformers audio model ({first_line(error)})") from error
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("decoder.")):
-        raise AacError(f"{source}: weights are missing: {listing(missing, 3)}")
-    return model, extractor
+    return load_pretrained(transformers.AutoModel, folder, source, unused=("decoder.",), config=config), extractor
 
 
 def _from_description(described: Conf) -> tuple[Any, Any]:
-    # A config can name attention kernels and model code to download, so those keys are left out.
+    """Build an untrained audio model and its feature extractor from the configs in a stored model.
+
+    A config can name attention kernels and model code to download, so those keys are left out.
+    """
     settings = {
         key: value
         for key, value in described["config"].items()

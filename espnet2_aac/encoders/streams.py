@@ -1,4 +1,4 @@
-"""Several encoders side by side. Their tokens are brought to the first one's time axis and joined along features."""
+"""Runs several audio encoders on the same clip and joins their tokens."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchaudio.functional import resample
 
 from espnet2_aac.config import Conf
 from espnet2_aac.config.model import STREAMS, Stream, streams_of
@@ -17,9 +18,10 @@ from espnet2_aac.pretrained import Asset
 
 
 class Streams(AudioEncoder):
-    """
+    """An encoder made of several. Their tokens are brought to the first one's time axis and concatenated.
+
     Args:
-        streams: an `encoder` and its `encoder_conf` for each.
+        streams: An `encoder` and its `encoder_conf` for each.
     """
 
     def __init__(self, streams: list[dict[str, Any]]) -> None:
@@ -32,19 +34,21 @@ class Streams(AudioEncoder):
 
     @staticmethod
     def assets(conf: Conf) -> list[Asset]:
-        return [asset for own in streams_of(STREAMS, conf) for asset in ENCODERS.assets(own.encoder, own.encoder_conf)]
+        streams = streams_of(STREAMS, conf)
+        return [asset for stream in streams for asset in ENCODERS.assets(stream.encoder, stream.encoder_conf)]
 
     def output_size(self) -> int:
         return sum(member.output_size() for member in self.members)
 
     def portable_conf(self) -> Conf:
         pairs = zip(self.named, self.members, strict=True)
-        return {"streams": [vars(Stream(own.encoder, portable_conf(m, own.encoder_conf))) for own, m in pairs]}
+        return {"streams": [vars(Stream(s.encoder, portable_conf(member, s.encoder_conf))) for s, member in pairs]}
 
     def forward(self, wave: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """For a training loop, which has one wave of a clip. Dumps and decoding read the audio at each rate."""
-        from torchaudio.functional import resample
+        """Resample the batch for each encoder, encode it, and join the tokens.
 
+        Only training calls this. Dumps and decoding use `encode_sounds`, which reads the audio at each rate.
+        """
         tokens = []
         for member in self.members:
             waves = [resample(clip, self.sample_rate, member.sample_rate) for clip in unpad(wave, lengths)]
@@ -53,12 +57,15 @@ class Streams(AudioEncoder):
 
 
 def join_streams(tokens: Sequence[Tensor], bands: Sequence[int]) -> Tensor:
-    """One clip's tokens (P_i, D_i) as (P_0, ΣD_i). Each of the first stream's steps gets the mean of the steps that it
-    overlaps in another. A stream with other bands than the first's gives each band the mean of its own."""
+    """Concatenate one clip's tokens (P_i, D_i) from several encoders into (P_0, ΣD_i), on the first one's time axis.
+
+    Each step of the first stream gets the mean of the steps that it overlaps in another. A stream with a different
+    number of bands is averaged over its bands first.
+    """
     steps, joined = len(tokens[0]) // bands[0], [tokens[0]]
-    for own, own_bands in zip(tokens[1:], bands[1:], strict=True):
-        grid = own.unflatten(0, (-1, own_bands))
-        grid = grid if own_bands == bands[0] else grid.mean(dim=1, keepdim=True)
+    for stream, stream_bands in zip(tokens[1:], bands[1:], strict=True):
+        grid = stream.unflatten(0, (-1, stream_bands))
+        grid = grid if stream_bands == bands[0] else grid.mean(dim=1, keepdim=True)
         aligned = F.adaptive_avg_pool1d(grid.permute(1, 2, 0), steps).permute(2, 0, 1)
         joined.append(aligned.expand(-1, bands[0], -1).flatten(0, 1))
     return torch.cat(joined, dim=1)
@@ -67,7 +74,7 @@ def join_streams(tokens: Sequence[Tensor], bands: Sequence[int]) -> Tensor:
 def encode_sounds(
     encoder: Any, waves_at: Callable[[int], Iterable[np.ndarray]], device: str, arithmetic: AbstractContextManager[Any]
 ) -> Iterator[Tensor]:
-    """The tokens of each clip, for any encoder. `waves_at` gives the clips at a sample rate."""
+    """Yield each clip's tokens from a single encoder or from `Streams`. `waves_at(rate)` gives the clips' waveforms."""
     if not isinstance(encoder, Streams):
         return encode_waves(encoder, waves_at(encoder.sample_rate), device, arithmetic)
     tokens = [encode_waves(member, waves_at(member.sample_rate), device, arithmetic) for member in encoder.members]

@@ -1,4 +1,4 @@
-"""The trained part of the system: downsampler, Conformer, embedding head, BART decoder and losses."""
+"""The trained network after the audio encoder: downsampler, Conformer, embedding head, decoder and loss terms."""
 
 from espnet2_aac.registry import Registry
 

@@ -1,4 +1,4 @@
-"""From encoder features to what the decoder attends to, and the model that holds all trained parts."""
+"""The captioning network that follows the audio encoder, put together from its parts."""
 
 from torch import Tensor, nn
 
@@ -12,6 +12,11 @@ POSITION_OFFSET = 2  # BART's learned positions leave their first two rows unuse
 
 
 def build_decoder(name: str, conf: Conf, width: int, vocabulary: Vocabulary) -> Decoder:
+    """Build a decoder by its name, for a memory of this `width`.
+
+    Raises:
+        AacError: The name or a setting is unknown, or the class is no `Decoder`.
+    """
     decoder = DECODERS.build(name, conf, width, vocabulary)
     if not isinstance(decoder, Decoder):
         raise AacError(f"the decoder {name!r} must be a subclass of espnet2_aac.Decoder")
@@ -19,7 +24,11 @@ def build_decoder(name: str, conf: Conf, width: int, vocabulary: Vocabulary) -> 
 
 
 class CaptionModel(nn.Module):
-    """Everything after the audio encoder."""
+    """The network from an audio encoder's tokens to a caption: everything that the paper trains.
+
+    `encode` downsamples the tokens (or fuses several streams of them), runs the postencoder, takes the audio embedding
+    and adds positions. `decoder` attends to the result.
+    """
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -47,7 +56,7 @@ class CaptionModel(nn.Module):
         )
 
     def check_length(self, tokens: int) -> None:
-        """Raise unless a clip of this many encoder tokens fits."""
+        """Raise `AacError` if a clip of this many encoder tokens is too short or too long for the model."""
         if tokens < self.conf.kernel:
             raise AacError(f"too short: {tokens} encoder tokens, and the downsampler needs {self.conf.kernel}")
         if tokens > self.conf.max_tokens:
@@ -57,7 +66,7 @@ class CaptionModel(nn.Module):
             )
 
     def postencode(self, features: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """Tokens (B, P, D) to steps (B, T, width), with their lengths."""
+        """Downsample padded tokens (B, P, D) and run the postencoder. Return steps (B, T, width) and their lengths."""
         self.check_length(int(lengths.min()))
         self.check_length(longest := int(lengths.max()))
         if self.fusion is None:
@@ -72,6 +81,7 @@ class CaptionModel(nn.Module):
         return self.postencoder(x, lengths)
 
     def encode(self, features: Tensor, lengths: Tensor) -> Encoded:
+        """Turn padded encoder tokens (B, P, D) and their lengths into the decoder's memory and audio embeddings."""
         x, lengths = self.postencode(features, lengths)
         embedding = None
         if self.embedding_head is not None:

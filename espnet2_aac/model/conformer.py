@@ -1,7 +1,7 @@
-"""The Conformer postencoder: the modules of transformers' `Wav2Vec2ConformerEncoder`, with padding masked.
+"""The paper's Conformer postencoder, made of the modules of transformers' `Wav2Vec2ConformerEncoder`.
 
-Its own forward pass lets padding into the depthwise convolution. In ours, a clip's result in evaluation mode does
-not depend on its batch. In training, BatchNorm's statistics count the padded frames too, as the authors' do.
+That class's `forward` lets padding into the depthwise convolution. Ours masks it, so a clip's result in evaluation mode
+does not depend on its batch. In training, BatchNorm's statistics count the padded frames too, as the authors' do.
 """
 
 from typing import Any
@@ -15,6 +15,8 @@ from espnet2_aac.model.decoder import init_weights, length_mask
 
 
 class Conformer(nn.Module):
+    """A stack of Conformer blocks with relative positions. The defaults are the paper's."""
+
     def __init__(
         self,
         width: int,
@@ -55,7 +57,7 @@ class Conformer(nn.Module):
         init_weights(self)
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, T, width) to the same."""
+        """Run the blocks on padded steps (B, T, width), and return the same shape with the unchanged lengths."""
         real = length_mask(lengths, x.size(1))
         x = self.encoder.dropout(x.masked_fill(~real[..., None], 0))
         positions = self._positions(x)
@@ -68,13 +70,17 @@ class Conformer(nn.Module):
         return self.encoder.layer_norm(x), lengths
 
     def _positions(self, x: Tensor) -> Tensor:
-        """(1, 2T − 1, width). The module's own forward would store a longer table, which threads and DDP share."""
+        """Return the relative position embeddings (1, 2T − 1, width) for `x` (B, T, width).
+
+        The library's `forward` would store a longer table in the module, which threads and DDP share.
+        """
         table = self.encoder.embed_positions.extend_pe(x, self.encoder.embed_positions.pe)
         middle = table.size(1) // 2
         return table[:, middle - x.size(1) + 1 : middle + x.size(1)]
 
 
 def _convolve(module: Any, x: Tensor, real: Tensor) -> Tensor:
+    """Apply a block's convolution module to (B, T, width), with zeros where `real` (B, T) is False."""
     x = module.glu(module.pointwise_conv1(module.layer_norm(x).transpose(1, 2)))
     x = module.activation(module.batch_norm(module.depthwise_conv(x * real[:, None])))
     return module.dropout(module.pointwise_conv2(x)).transpose(1, 2)

@@ -1,7 +1,4 @@
-"""The test that every decoder must pass. Users can run it on theirs.
-
-The test that every audio encoder must pass. Users can run it on theirs.
-"""
+"""Checks that an audio encoder or a decoder keeps its contract. Users can run them on their plug-ins."""
 
 import torch
 from torch import Tensor
@@ -14,12 +11,26 @@ from espnet2_aac.model.caption_model import build_decoder
 from espnet2_aac.model.decoder import Decoder, Encoded
 
 _SECONDS = (3.0, 1.3, 2.1)
+_VOCABULARY = Vocabulary(size=40, eos_id=2, pad_id=1)
+_STEPS = 8
+_TOLERANCE = 1e-4
 
 
 @torch.no_grad()
 def check_encoder(name: str, conf: Conf | None = None) -> None:
-    """Raise `AacError` unless the encoder's shapes and lengths are right, padding leaves a clip's features
-    alone, and running it while frozen changes nothing."""
+    """Test an audio encoder on random audio, and raise if it breaks the contract of `AudioEncoder`.
+
+    Its shapes and lengths must be right, silence must give finite features, and padding must not change a clip's
+    features. In evaluation mode it must be deterministic and stay unchanged. Rebuilt from its `portable_conf` and
+    `state_dict`, it must give the same features.
+
+    Args:
+        name: A built-in encoder, an entry point, or `package.module:Class`.
+        conf: Its `encoder_conf`.
+
+    Raises:
+        AacError: The encoder cannot be built, or breaks a rule, which the message names.
+    """
 
     def expect(condition: object, broken: str) -> None:
         if not condition:
@@ -52,18 +63,21 @@ def check_encoder(name: str, conf: Conf | None = None) -> None:
     expect(same, "built again and given its state_dict, it computes other features")
 
 
-def _close(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and bool((a - b).abs().max() <= 1e-4 * b.abs().max().clamp(min=1))
-
-
-_VOCABULARY = Vocabulary(size=40, eos_id=2, pad_id=1)
-_STEPS = 8
-_TOLERANCE = 1e-4
-
-
 @torch.no_grad()
 def check_decoder(name: str, conf: Conf | None = None, width: int = 192) -> None:
-    """Raise `AacError` unless the decoder ignores padding and later tokens, and its stepper equals its `forward`."""
+    """Test a decoder on random inputs, and raise if it breaks the contract of `Decoder`.
+
+    Its logits must depend neither on padding nor on later tokens. Its stepper must equal its `forward` within 1e-4
+    while prefixes branch and end.
+
+    Args:
+        name: A built-in decoder, an entry point, or `package.module:Class`.
+        conf: Its `decoder_conf`.
+        width: The width of the memory to build it for.
+
+    Raises:
+        AacError: The decoder cannot be built, or breaks a rule, which the message names.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         decoder = build_decoder(name, conf or {}, width, _VOCABULARY).eval()
@@ -74,7 +88,10 @@ def check_decoder(name: str, conf: Conf | None = None, width: int = 192) -> None
 
 
 def first_flaw(decoder: Decoder, encoded: Encoded) -> str | None:
-    """`encoded` holds several clips, of which the second is padded."""
+    """Describe the first rule of the contract that a decoder breaks, or return None.
+
+    `encoded` must hold several clips, of which the second is padded.
+    """
 
     def log_probs(clips: Tensor, tokens: Tensor) -> Tensor:
         return decoder(encoded.memory[clips], encoded.lengths[clips], tokens).log_softmax(dim=-1)
@@ -85,20 +102,25 @@ def first_flaw(decoder: Decoder, encoded: Encoded) -> str | None:
     if whole.shape != expected:
         return f"its logits are {tuple(whole.shape)}, not {expected}"
     alone = decoder(encoded.memory[1:2, : encoded.lengths[1]], encoded.lengths[1:2], tokens[1:2])
-    for broken, ours, theirs in (
+    for broken, found, wanted in (
         ("it is random in evaluation mode, or not finite", whole, log_probs(clips, tokens)),
         ("a token's logits depend on later tokens", whole[:, :3], log_probs(clips, tokens[:, :3])),
         ("a clip's logits depend on its padding", whole[1:2], alone.log_softmax(dim=-1)),
     ):
-        if not torch.allclose(ours, theirs, atol=_TOLERANCE, rtol=0):
+        if not torch.allclose(found, wanted, atol=_TOLERANCE, rtol=0):
             return broken
 
     stepper = decoder.start(encoded)
     for step in range(_STEPS):
-        ours, theirs = stepper.log_probs(), log_probs(stepper.clips, stepper.tokens)[:, -1]
-        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, atol=_TOLERANCE, rtol=0):
+        found, wanted = stepper.log_probs(), log_probs(stepper.clips, stepper.tokens)[:, -1]
+        if found.shape != wanted.shape or not torch.allclose(found, wanted, atol=_TOLERANCE, rtol=0):
             return f"at token {step + 1}, its stepper differs from its teacher forcing"
         # Prefixes branch, end, and change places within their clip.
-        parents = torch.randint(len(ours), (2 * len(clips) + step % 3,))
+        parents = torch.randint(len(found), (2 * len(clips) + step % 3,))
         stepper.extend(parents[stepper.clips[parents].argsort()], torch.randint(size, parents.shape))
     return None
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    """Tell whether two tensors have the same shape and are equal within 1e-4 of the largest value."""
+    return a.shape == b.shape and bool((a - b).abs().max() <= 1e-4 * b.abs().max().clamp(min=1))

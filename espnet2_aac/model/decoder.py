@@ -1,8 +1,6 @@
-"""What a decoder is. It needs only teacher forcing; a faster way to decode is optional.
+"""The contract of a caption decoder, and of the stepper that runs one token by token.
 
-What the model's parts share.
-
-A decoder, one token at a time, for a changing set of prefixes. Sampling and beam search know nothing else.
+Shapes: B clips, T steps of memory, L tokens of a caption, R prefixes that are being decoded.
 """
 
 from abc import ABC, abstractmethod
@@ -17,13 +15,21 @@ from espnet2_aac.errors import AacError
 
 @dataclass(frozen=True)
 class Encoded:
-    memory: Tensor  # (B, T, width), with positions
-    lengths: Tensor  # (B,)
-    embedding: Tensor | None  # (B, E), if the model has an embedding head
+    """A batch of clips as the decoder attends to them.
+
+    Attributes:
+        memory: The postencoder's padded output with positions added, (B, T, width).
+        lengths: The number of real steps in each clip, (B,).
+        embedding: The audio embeddings (B, E), or None if the model has no embedding head.
+    """
+
+    memory: Tensor
+    lengths: Tensor
+    embedding: Tensor | None
 
 
 def init_weights(module: nn.Module) -> None:
-    """N(0, 0.02²) and zero bias for every Linear and Embedding in `module`, as BART starts."""
+    """Initialise every Linear and Embedding in a module as BART does: weights from N(0, 0.02²), and zero bias."""
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Embedding):
             nn.init.normal_(layer.weight, std=0.02)
@@ -32,16 +38,23 @@ def init_weights(module: nn.Module) -> None:
 
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:
-    """(B, size), True at real positions and False at padding."""
+    """Make a mask (B, size) from lengths (B,). It is True at real positions and False at padding."""
     return torch.arange(size, device=lengths.device) < lengths[:, None]
 
 
 class Stepper(ABC):
-    """Starts with one prefix a clip: the start token, which is EOS.
+    """Runs a decoder one token at a time, on a set of caption prefixes that branch and end.
+
+    Sampling, beam search and ensembles know a decoder only through its stepper. They call `log_probs` and `extend` in
+    turn. At first each clip has one prefix, which holds only the start token.
+
+    Args:
+        encoded: The clips to decode.
+        eos_id: The token that ends a caption, and also starts it.
 
     Attributes:
-        tokens: (R, t), the live prefixes, grouped by clip, on the memory's device.
-        clips: (R,), the clip of each, in rising order. On the CPU, so that reading it never waits for a GPU.
+        tokens: The live prefixes (R, t), grouped by clip, on the memory's device.
+        clips: The clip of each prefix (R,), in rising order. It is on the CPU, so reading it never waits for a GPU.
     """
 
     def __init__(self, encoded: Encoded, eos_id: int) -> None:
@@ -51,19 +64,47 @@ class Stepper(ABC):
 
     @abstractmethod
     def log_probs(self) -> Tensor:
-        """The distribution (R, vocabulary) of each prefix's next token, in fp32. Called once for each length."""
+        """Return the fp32 log-probabilities (R, vocabulary) of each prefix's next token.
+
+        It is called once for each length. The caller may overwrite the result.
+        """
 
     def extend(self, parents: Tensor, tokens: Tensor) -> None:
-        """Keep only the prefixes `parents` (R',), each longer by its token. Both arguments are on the CPU."""
+        """Replace the prefixes by some of them, each one token longer.
+
+        A subclass reorders its cache here, and then calls this method.
+
+        Args:
+            parents: For each new prefix, the row that it continues, (R',) on the CPU. Rows may repeat or be left out,
+                and stay grouped by clip.
+            tokens: The token that each new prefix gains, (R',) on the CPU.
+        """
         self.clips = self.clips[parents]
         parents, tokens = torch.stack([parents, tokens]).to(self.tokens.device)
         self.tokens = torch.cat([self.tokens[parents], tokens[:, None]], dim=1)
 
+    def _places_by_clip(self) -> tuple[tuple[Tensor, ...], int]:
+        """Lay the prefixes out in a grid with a row for each clip. Return their (row, column) indices and its width."""
+        columns = torch.arange(len(self.clips)) - torch.searchsorted(self.clips, self.clips)
+        return tuple(torch.stack([self.clips, columns]).to(self.tokens.device)), int(columns.max()) + 1
+
 
 class Decoder(nn.Module, ABC):
-    """Built as `Class(width, vocabulary, **decoder_conf)`."""
+    """The base class of caption decoders. A subclass needs only `forward`, and may add a faster `start`.
 
-    max_tokens: int | None = None  # of a caption, if its positions are limited
+    A decoder is built as `Class(width, vocabulary, **decoder_conf)`, and `check_decoder` tests one. Two static methods
+    are optional: `assets(conf)` lists what must be downloaded, and `portable_conf(conf)` returns the settings that a
+    stored model keeps.
+
+    Args:
+        width: The width of the memory.
+        vocabulary: The tokenizer's size and special tokens.
+
+    Attributes:
+        max_tokens: The longest caption that it takes, or None if its positions are unlimited.
+    """
+
+    max_tokens: int | None = None
 
     def __init__(self, width: int, vocabulary: Vocabulary) -> None:
         super().__init__()
@@ -71,11 +112,20 @@ class Decoder(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, memory: Tensor, memory_lengths: Tensor, tokens: Tensor) -> Tensor:
-        """Logits (B, L, vocabulary) of what follows each of `tokens` (B, L), given the padded memory (B, T, width)."""
+        """Predict the token after each of `tokens`. The result must depend neither on padding nor on later tokens.
+
+        Args:
+            memory: The encoded audio (B, T, width), padded.
+            memory_lengths: The number of real steps in each clip, (B,).
+            tokens: The captions so far (B, L). Each begins with the start token.
+
+        Returns:
+            Logits (B, L, vocabulary).
+        """
 
     def start(self, encoded: Encoded) -> Stepper:
-        """By default every step runs `forward` on the whole prefixes, which is slow and always right."""
-        return _Rerunning(self, encoded)
+        """Return a stepper that decodes these clips. The default one reruns `forward` at every step."""
+        return _UncachedStepper(self, encoded)
 
     def teacher_force(
         self,
@@ -85,9 +135,20 @@ class Decoder(nn.Module, ABC):
         target_lengths: Tensor,
         starts: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """For padded `targets` (B, L) that end in EOS: logits (ΣL, vocabulary) and targets (ΣL,) of the real tokens.
+        """Predict each token of the target captions from the true tokens before it.
 
-        `starts` (B,) are the tokens that come before them, by default EOS.
+        Args:
+            memory: The encoded audio (B, T, width), padded.
+            memory_lengths: The number of real steps in each clip, (B,).
+            targets: The padded captions (B, L). Each ends in EOS.
+            target_lengths: The number of real tokens in each caption, (B,).
+            starts: The start token of each caption, (B,). By default it is EOS.
+
+        Returns:
+            The logits (ΣL, vocabulary) and the targets (ΣL,) of the real tokens, caption after caption.
+
+        Raises:
+            AacError: A caption is longer than `max_tokens`.
         """
         if targets.size(1) > (self.max_tokens or targets.size(1)):
             raise AacError(f"a caption has {targets.size(1)} tokens; raise max_tokens in decoder_conf to that")
@@ -97,10 +158,13 @@ class Decoder(nn.Module, ABC):
         return self._logits_at(real, memory, memory_lengths, inputs), targets[real]
 
     def _logits_at(self, wanted: Tensor, memory: Tensor, memory_lengths: Tensor, tokens: Tensor) -> Tensor:
+        """Compute the logits (ΣL, vocabulary) of the tokens where `wanted` (B, L) is True."""
         return self(memory, memory_lengths, tokens)[wanted]
 
 
-class _Rerunning(Stepper):
+class _UncachedStepper(Stepper):
+    """Decodes with any decoder by running its `forward` on the whole prefixes at every step."""
+
     def __init__(self, decoder: Decoder, encoded: Encoded) -> None:
         super().__init__(encoded, decoder.vocabulary.eos_id)
         self._decoder, self._encoded = decoder, encoded

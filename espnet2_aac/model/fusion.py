@@ -1,7 +1,8 @@
-"""Trained ways from several streams of tokens to one sequence of steps, in place of the paper's downsampler.
+"""Fusions, which join the tokens of several encoders or layers in place of the paper's downsampler.
 
-A fusion is built as `Class(sizes, model_conf, **conf)`. It gets the streams (B, P, size), which share their time axis
-and `lengths`, and gives steps (B, T, width) and their lengths. T may be `stretch` times the downsampler's.
+A fusion is built as `Class(sizes, model_conf, **fusion_conf)`. It is called with the streams, each (B, P, size), and
+their shared lengths (B,). It returns steps (B, T, width) and their lengths. An optional attribute `stretch` says how
+many times more steps it gives than the downsampler would.
 """
 
 from collections.abc import Sequence
@@ -14,22 +15,14 @@ from espnet2_aac.config.model import ModelConf
 from espnet2_aac.encoders.base import pad, unpad
 
 
-class _Downsampler(nn.Module):
-    def __init__(self, size: int, conf: ModelConf) -> None:
-        super().__init__()
-        self.conv, self._conf = nn.Conv1d(size, conf.width, conf.kernel, conf.downsample_stride), conf
-
-    def forward(self, tokens: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        return self.conv(tokens.transpose(1, 2)).transpose(1, 2), self._conf.steps(lengths)
-
-
 class AlongFeatures(nn.Module):
-    """Each stream is normalised, and an MLP of two layers mixes them. Its second layer is the downsampler."""
+    """Fuses streams by normalising each, concatenating their features, mixing them in one layer and downsampling."""
 
     def __init__(self, sizes: Sequence[int], model_conf: ModelConf, hidden_size: PositiveInt | None = None) -> None:
         super().__init__()
         self.norms = nn.ModuleList(map(nn.LayerNorm, sizes))
-        self.mix = nn.Sequential(nn.Linear(sum(sizes), hidden_size := hidden_size or max(sizes)), nn.GELU())
+        hidden_size = hidden_size or max(sizes)
+        self.mix = nn.Sequential(nn.Linear(sum(sizes), hidden_size), nn.GELU())
         self.downsample = _Downsampler(hidden_size, model_conf)
 
     def forward(self, streams: Sequence[Tensor], lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,7 +31,7 @@ class AlongFeatures(nn.Module):
 
 
 class AlongTime(nn.Module):
-    """Each stream is normalised and has a downsampler of its own. A clip's streams are then laid end to end."""
+    """Fuses streams by normalising and downsampling each, and then laying them end to end in time."""
 
     def __init__(self, sizes: Sequence[int], model_conf: ModelConf) -> None:
         super().__init__()
@@ -50,3 +43,14 @@ class AlongTime(nn.Module):
         parts = zip(self.downsamplers, self.norms, streams, strict=True)
         steps = [unpad(*downsample(norm(stream), lengths)) for downsample, norm, stream in parts]
         return pad([torch.cat(clip) for clip in zip(*steps, strict=True)])
+
+
+class _Downsampler(nn.Module):
+    """The paper's strided convolution, from tokens (B, P, size) to steps (B, T, width) and their lengths."""
+
+    def __init__(self, size: int, conf: ModelConf) -> None:
+        super().__init__()
+        self.conv, self._conf = nn.Conv1d(size, conf.width, conf.kernel, conf.downsample_stride), conf
+
+    def forward(self, tokens: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        return self.conv(tokens.transpose(1, 2)).transpose(1, 2), self._conf.steps(lengths)

@@ -1,4 +1,4 @@
-"""What a loss term sees, and the paper's two: cross-entropy, and InfoNCE against the captions' embeddings."""
+"""The paper's two loss terms, cross-entropy and InfoNCE, and the input that every loss term gets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,21 +14,35 @@ from espnet2_aac.model.decoder import Encoded
 
 @dataclass(frozen=True)
 class Forward:
-    """A batch of B clips and C captions, and what the model made of it. Training has one caption a clip."""
+    """The result of the model's forward pass on a batch of B clips and C captions, as a loss term gets it.
+
+    A loss term is built as `Class(**losses_conf[name])`, is called with a `Forward`, and returns a tensor of one
+    number. Training has one caption for each clip, and validation has all of them.
+
+    Attributes:
+        model: The model, for terms that decode with `model.decoder`.
+        encoded: The clips' memory, lengths and audio embeddings.
+        logits: The teacher-forced logits (ΣL, vocabulary), caption after caption, without padding.
+        targets: The true tokens (ΣL,). Each caption ends in EOS.
+        target_lengths: The number of tokens in each caption, (C,).
+        target_clips: The clip of each caption, (C,).
+        caption_embeddings: The embedding of each clip's first caption (B, E), or None without an embedder.
+        references: All of each clip's captions, as text.
+    """
 
     model: CaptionModel
     encoded: Encoded
-    logits: Tensor  # (ΣL, vocabulary), caption after caption
-    targets: Tensor  # (ΣL,), each caption's tokens and then EOS
-    target_lengths: Tensor  # (C,)
-    target_clips: Tensor  # (C,), the clip of each caption
-    caption_embeddings: Tensor | None  # (B, E), of each clip's first caption
-    references: Sequence[Sequence[str]] = ()  # all of each clip's captions, as text
+    logits: Tensor
+    targets: Tensor
+    target_lengths: Tensor
+    target_clips: Tensor
+    caption_embeddings: Tensor | None
+    references: Sequence[Sequence[str]] = ()
 
 
 @dataclass(frozen=True)
 class CrossEntropy:
-    """A mean over the batch's tokens."""
+    """The next-token cross-entropy with label smoothing, as a mean over the batch's tokens."""
 
     label_smoothing: float
 
@@ -38,6 +52,8 @@ class CrossEntropy:
 
 @dataclass(frozen=True)
 class InfoNce:
+    """The contrastive loss that pulls each clip's audio embedding towards its caption's embedding."""
+
     temperature: float
 
     def __call__(self, forward: Forward) -> Tensor:
@@ -47,10 +63,13 @@ class InfoNce:
 
 
 def info_nce(audio: Tensor, captions: Tensor, temperature: float) -> Tensor:
-    """The symmetric cross-entropy of the cosines of two (B, E) matrices, as a mean over the batch."""
+    """Compute InfoNCE between audio and caption embeddings (B, E), whose rows match.
+
+    It is the cross-entropy of their B × B cosines over `temperature`, averaged over both directions and the batch.
+    """
     if audio.shape != captions.shape:
         raise AacError(f"the audio embeddings are {tuple(audio.shape)}, but the captions' are {tuple(captions.shape)}")
     with torch.autocast(audio.device.type, enabled=False):
         similarity = F.normalize(audio.float(), dim=1) @ F.normalize(captions.float(), dim=1).T / temperature
-    own = torch.arange(len(audio), device=audio.device)
-    return (F.cross_entropy(similarity, own) + F.cross_entropy(similarity.T, own)) / 2
+    matching = torch.arange(len(audio), device=audio.device)
+    return (F.cross_entropy(similarity, matching) + F.cross_entropy(similarity.T, matching)) / 2

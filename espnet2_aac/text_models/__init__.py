@@ -1,4 +1,4 @@
-"""Caption embedders: their contract and their table of names."""
+"""Models that read captions: the embedders, and the fluency detector."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -22,12 +22,17 @@ EMBEDDERS = Registry(
 
 
 class Embedder(Protocol):
+    """Turns captions into vectors, for the InfoNCE loss and for reranking."""
+
     def __call__(self, texts: Sequence[str], /) -> np.ndarray:
-        """(N, E) float32, a row for each normalised caption."""
+        """Embed N normalised captions as a float32 array (N, E)."""
 
 
 def choose_embedder(name: str) -> tuple[str, Conf]:
-    """What `--embedder` means: a registered name, `NAME=MODEL`, or else a sentence-transformers model."""
+    """Turn the value of `--embedder` into an embedder's name and settings.
+
+    The value is a registered name, `package.module:Class`, `NAME=MODEL`, or else a sentence-transformers model.
+    """
     registered, _, model = name.partition("=")
     if model and registered in EMBEDDERS.table():
         return registered, {"model": model}

@@ -1,7 +1,4 @@
-"""Any sentence-transformers model, with no instruction.
-
-An embedder that needs no model: each word and pair of words stands for a fixed random direction.
-"""
+"""Two caption embedders: any sentence-transformers model, and hashed words, which need no model."""
 
 import hashlib
 import itertools
@@ -20,6 +17,11 @@ from espnet2_aac.pretrained.hub import fetch, hub_asset, require_vocabulary
 
 
 def load_sentence_model(source: str, device: str) -> SentenceTransformer:
+    """Load a sentence-transformers model from a hub id or a folder, in fp32 and in evaluation mode.
+
+    Raises:
+        AacError: It is no such model, or its files are damaged.
+    """
     folder = fetch(source, hub_layouts.sentence_model)
     # Without this file sentence-transformers would make up a pooling of its own.
     if not (modules := folder / "modules.json").is_file():
@@ -39,9 +41,11 @@ def load_sentence_model(source: str, device: str) -> SentenceTransformer:
 
 
 class SentenceEmbedder:
+    """Embeds captions with a sentence-transformers `model`, without any instruction or prompt."""
+
     def __init__(self, device: str, model: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
         self._model = load_sentence_model(model, device)
-        self._batch_size = 16 if device == "cpu" else 64  # on a CPU, larger ones leave the cache
+        self._batch_size = 16 if device == "cpu" else 64  # larger batches do not fit a CPU's cache
 
     @staticmethod
     def assets(conf: Conf) -> list[Asset]:
@@ -52,10 +56,13 @@ class SentenceEmbedder:
 
 
 class HashedWords:
-    """Captions are near when they share words. It knows no synonyms.
+    """Embeds a caption as the sum of a fixed pseudo-random vector for each of its words and pairs of words.
+
+    Captions are near when they share words. It knows no synonyms.
 
     Args:
-        pair_weight: of a pair of neighbouring words, where a word has 1. Only pairs tell the words' order.
+        size: The width of an embedding.
+        pair_weight: The weight of a pair of neighbouring words, where a word has 1. Only pairs reflect word order.
     """
 
     def __init__(self, device: str, size: int = 384, pair_weight: float = 0.5) -> None:
@@ -72,5 +79,8 @@ class HashedWords:
         return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
     def _direction(self, term: str) -> np.ndarray:
-        """From a hash, which unlike a random generator is the same in every version of every library."""
+        """Return the pseudo-random vector of a word or a pair of words.
+
+        It comes from a hash, which unlike a random generator is the same in every version of every library.
+        """
         return np.frombuffer(hashlib.shake_128(term.encode()).digest(self._size), np.uint8) - np.float32(127.5)

@@ -1,4 +1,4 @@
-"""INSTRUCTOR (Su et al., 2023): T5 reads an instruction and the caption, and only the caption is pooled."""
+"""The INSTRUCTOR caption embedder (Su et al., 2023), which the paper uses."""
 
 import warnings
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _CPU_TOKENS, _GPU_TOKENS = 256, 4096
 
 
 class _InstructedEncoder:
-    """InstructorEmbedding's tokenising and masking. Its own constructor fails on current libraries."""
+    """Runs T5 with InstructorEmbedding's tokenising and masking. Its own class no longer builds."""
 
     tokenize = INSTRUCTOR_Transformer.tokenize
     forward = INSTRUCTOR_Transformer.forward
@@ -30,6 +30,8 @@ class _InstructedEncoder:
 
 
 class Instructor:
+    """Embeds captions with INSTRUCTOR: T5 reads the `instruction` and the caption, and only the caption is pooled."""
+
     assets = staticmethod(SentenceEmbedder.assets)
 
     def __init__(
@@ -37,7 +39,7 @@ class Instructor:
     ) -> None:
         transformer, _, *self._dense_and_norm = load_sentence_model(model, device)
         self._encoder = _InstructedEncoder(transformer)
-        rectify_in_place(transformer)
+        make_relus_in_place(transformer)
         self._pooling = INSTRUCTOR_Pooling(transformer.auto_model.config.hidden_size, pooling_mode="mean")
         self._device, self._instruction = device, instruction
         self._batch_tokens = _CPU_TOKENS if device == "cpu" else _GPU_TOKENS
@@ -56,14 +58,15 @@ class Instructor:
         return torch.cat(embeddings)[by_length.argsort()].numpy()
 
 
-def rectify_in_place(t5: torch.nn.Module) -> None:
-    """T5 keeps no input of a ReLU, which in INSTRUCTOR-XL is 16 times as wide as the model."""
+def make_relus_in_place(t5: torch.nn.Module) -> None:
+    """Make T5's ReLUs overwrite their input to save memory. In INSTRUCTOR-XL it is 16 times as wide as the model."""
     for module in t5.modules():
         if isinstance(module, torch.nn.ReLU):
             module.inplace = True
 
 
 def _batch_sizes(rising_lengths: Sequence[int], most_tokens: int) -> list[int]:
+    """Split texts that are sorted by length into batches of at most `most_tokens` padded tokens. Return the sizes."""
     sizes: list[int] = []
     for length in rising_lengths:
         if sizes and (sizes[-1] + 1) * length <= most_tokens:

@@ -8,7 +8,7 @@ from transformers import T5Config, T5EncoderModel
 from espnet2_aac.pretrained import hub_layouts
 from espnet2_aac.pretrained.hub import fetch
 from espnet2_aac.text_models import EMBEDDERS
-from espnet2_aac.text_models.instructor import rectify_in_place
+from espnet2_aac.text_models.instructor import make_relus_in_place
 
 XL = T5Config(d_model=1024, d_ff=16384, d_kv=128, num_heads=32, num_layers=24)  # T5-3B's encoder
 
@@ -23,6 +23,6 @@ def random_instructor_xl(scratch, size, device):
         large = T5EncoderModel(XL)
     for parameter in large.to_empty(device=device).parameters():
         parameter.data.uniform_(-0.02, 0.02)
-    rectify_in_place(large)
+    make_relus_in_place(large)
     embedder._encoder.auto_model = large.eval()
     return embedder

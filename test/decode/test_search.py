@@ -63,7 +63,7 @@ def test_the_defaults_are_the_published_ones():
 
 
 @pytest.mark.parametrize("conf", [BeamConf(), BeamConf(3, 0.6, 2, 9, 2), BeamConf(2, 2.0, 7, 12, 0)])
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3, 4))])
 def test_beam_search_equals_generate(seed, conf, device):
     model, together, alone = setting(seed, device)
     bart = stock.stock_bart(model)

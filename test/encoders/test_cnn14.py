@@ -64,3 +64,9 @@ def test_a_missing_tensor_is_refused(tmp_path):
     torch.save({"model": state}, tmp_path / "cnn14.pth")
     with pytest.raises(AacError, match=r"missing: 'blocks\.3\.bn2\.running_var'"):
         build_encoder("cnn14", {"checkpoint": str(tmp_path / "cnn14.pth")})
+
+
+def test_channels_that_are_not_the_checkpoints_are_refused(tmp_path):
+    torch.save({"model": published_state()}, tmp_path / "cnn14.pth")
+    with pytest.raises(AacError, match="channels is 8, but .* has 2"):
+        build_encoder("cnn14", {"checkpoint": str(tmp_path / "cnn14.pth"), "channels": 8})

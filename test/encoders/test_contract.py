@@ -127,3 +127,8 @@ def test_an_unknown_name_lists_the_known_ones():
         build_encoder("bets", {})
     with pytest.raises(AacError, match=r"unknown key 'layers' \(closest: 'layer'\)"):
         build_encoder("beats", {"layers": 3})
+
+
+def test_ast_cannot_leave_out_its_padding(folders):
+    with pytest.raises(AacError, match="'pad_to_window: false' is for Whisper"):
+        build_encoder("transformers", {"model": str(folders / "ast"), "pad_to_window": False})

@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from espnet2_aac import AacError, Captioner
 from espnet2_aac.config.inference import InferenceConfig
-from espnet2_aac.decode.sampling import likeliest
+from espnet2_aac.decode.sampling import top_k
 from espnet2_aac.decode.search import search
 from espnet2_aac.encoders.base import build_encoder, extract_features
 from espnet2_aac.model import precision as kernels
@@ -26,7 +26,7 @@ def error(found, exact):
 def cpu(request, monkeypatch):
     if request.param == "a plain CPU":
         monkeypatch.setattr(kernels, "is_native", lambda precision: precision == "fp32")
-    kernels._note_missing_instructions.cache_clear()
+    kernels._warn_not_native.cache_clear()
 
 
 @pytest.mark.parametrize("precision", ERRORS)
@@ -103,7 +103,7 @@ def test_the_decoder_runs_under_autocast(device, method):
 def test_the_likeliest_tokens_are_those_of_topk(size):
     log_probs = torch.randn(9, size, generator=torch.Generator().manual_seed(size))
     log_probs[0, -1], log_probs[1, :10] = 9, torch.arange(9, 19)[:size]
-    torch.testing.assert_close(likeliest(log_probs, 10), tuple(log_probs.topk(min(10, size))), atol=0, rtol=0)
+    torch.testing.assert_close(top_k(log_probs, 10), tuple(log_probs.topk(min(10, size))), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])

@@ -12,6 +12,7 @@ import transformers
 from espnet2_aac import AacError, Captioner, Vocabulary
 from espnet2_aac.data.datadir import read_mapping
 from espnet2_aac.decode.hypothesis import read_nbest
+from espnet2_aac.model.bart import Bart
 from espnet2_aac.model.caption_model import build_decoder
 from espnet2_aac.model.contracts import first_flaw
 from espnet2_aac.model.decoder import Encoded
@@ -30,12 +31,12 @@ VOCABULARY = Vocabulary(60, 2, 2)
 LORA = {"prompt": "a low hum", "stack": 2, "projector_size": 8}
 
 
-def write_model(folder, kind="llama"):
+def write_model(folder, kind="llama", **changes):
     """Its tokenizer has no token for padding, and its embedding has rows to spare."""
     tiny.write_tokenizer(folder)
     special = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>", "bos_token": "<s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(special))
-    (config := CONFIGS[kind]()).update({"vocab_size": 100, "initializer_range": 0.3, "bos_token_id": 0})
+    (config := CONFIGS[kind]()).update({"vocab_size": 100, "initializer_range": 0.3, "bos_token_id": 0} | changes)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
@@ -109,6 +110,7 @@ def test_what_is_trained_gets_a_gradient_in_fp32_and_nothing_else_is_stored(conf
         decoder.load_state_dict(dict(list(decoder.state_dict().items())[:-1]))
 
 
+@pytest.mark.slow
 def test_a_recipe_packs_a_trained_lora_with_the_bases_revision_and_none_of_its_weights(work, hub, tmp_path):  # noqa: F811
     hub.repos["lab/lm"] = tmp_path / "lm"
     write_model(tmp_path / "lm")
@@ -134,11 +136,11 @@ def test_a_recipe_packs_a_trained_lora_with_the_bases_revision_and_none_of_its_w
     assert work.run(last="pack", **options) == []
 
 
-def write_bart(folder):
+def write_bart(folder, **changes):
     size = len(json.loads((tiny.write_tokenizer(folder) / "tokenizer.json").read_text())["model"]["vocab"])
     sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("layers", 1), ("ffn_dim", 16))}
     heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
-    config = transformers.BartConfig(vocab_size=size, d_model=16, init_std=0.3, **sizes, **heads)
+    config = transformers.BartConfig(vocab_size=size, d_model=16, init_std=0.3, **sizes, **heads, **changes)
     (model := transformers.BartForConditionalGeneration(config).eval()).final_logits_bias.normal_()
     model.save_pretrained(folder)
     return model
@@ -153,10 +155,19 @@ def test_a_pretrained_bart_starts_with_the_librarys_logits(tmp_path):
     mask = torch.arange(9) < encoded.lengths[:, None]
     theirs = stock(encoder_outputs=(encoded.memory,), attention_mask=mask, decoder_input_ids=tokens).logits
     assert torch.allclose(ours, theirs, atol=1e-5)
+    assert len(Bart.assets(conf)) == 1 and "pretrained" not in Bart.portable_conf(conf)
     with pytest.raises(AacError, match=r"does not fit the config. There, decoder_conf.heads is 2$"):
         build_decoder("bart", conf | {"heads": 4}, 16, vocabulary)
 
 
+def test_a_bart_with_an_output_matrix_of_its_own_is_refused(tmp_path):
+    size = write_bart(tmp_path, tie_word_embeddings=False).config.vocab_size
+    conf = {"pretrained": str(tmp_path), "layers": 1, "heads": 2, "ffn_size": 16}
+    with pytest.raises(AacError, match="the tying of the output matrix is False"):
+        build_decoder("bart", conf, 16, Vocabulary(size, 2, 1))
+
+
+@pytest.mark.slow
 def test_training_starts_from_a_pretrained_bart_and_the_packed_model_does_not_need_it(work, tmp_path):
     stock = write_bart(folder := tmp_path / "bart")
     with pytest.raises(AacError, match="needs its own tokenizer"):

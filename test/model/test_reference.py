@@ -71,6 +71,7 @@ def beats_features(checkpoint, wave, device):
     return extract_features(encoder, [torch.from_numpy(wave).to(device)])[0].cpu().numpy()
 
 
+@pytest.mark.slow  # it starts an interpreter
 @pytest.mark.parametrize("source", ["beats.pt", "released"])
 @pytest.mark.parametrize("clip", ["dog", "long"])
 def test_beats_features_from_either_format(reference, portable_process, source, clip):
