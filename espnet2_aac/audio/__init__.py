@@ -1,1 +1,1 @@
-"""Reads audio files, mixes them down, resamples them and cuts them into windows."""
+"""Reads audio from files and arrays, mixes it down to mono, resamples it and cuts it into windows."""

@@ -1,19 +1,20 @@
-"""Audio of any length and in any form as equal windows, one in memory at a time."""
+"""Cuts audio of any length, from a file or an array, into windows that a model can take, one in memory at a time."""
 
 import itertools
 import logging
 import math
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from espnet2_aac.audio.clips import MIN_SECONDS, Downmix, Wave, check_wave, phase_remark, read_clip, resample
-from espnet2_aac.audio.sources import Encoded, open_source
+from espnet2_aac.audio.clips import MIN_SECONDS, check_wave, read_clip, resample
+from espnet2_aac.audio.containers import Encoded, open_source
+from espnet2_aac.audio.downmix import Block, Downmix, Wave, is_16_bit_peak
 from espnet2_aac.audio.track import Recording, check_rate
 from espnet2_aac.data.datadir import Clip
 from espnet2_aac.errors import AacError, listing
@@ -21,31 +22,57 @@ from espnet2_aac.errors import AacError, listing
 logger = logging.getLogger(__name__)
 
 _MAX_CHANNELS = 64
-_MAX_FLOAT_PEAK = 4  # filters and decoders overshoot 1 a little
 _BLOCK_FRAMES = 1 << 16
-_ONE_STEP_OF_16_BITS = 2**-15
+_STEP = 2**-15  # between two values of 16 bits
+_COARSE_STEPS = (8 * _STEP, 256 * _STEP)  # of µ-law and A-law around 0, and of 8 bits
+_SILENCE_FRAME = 1024
+_SHAPED_DITHER_HZ = 12_000  # noise shaping moves dither above this frequency, where it reaches dozens of steps
 
 
 @dataclass(frozen=True)
 class Window:
-    start: float  # seconds
+    """A stretch of a recording that gets one caption. Its times are in seconds, as a player shows them."""
+
+    start: float
     end: float
-    wave: Wave  # mono, at the audio's own rate
+    wave: Wave  # mono, at the recording's sample rate
     sample_rate: int
-    name: str  # of the audio, for messages
-    total_seconds: float  # of the audio
+    name: str  # of the recording, for messages
+    total_seconds: float  # of the recording
+    remarks: tuple[str, ...] = ()  # what the user should know about the recording, such as damage
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
 
     @property
     def is_whole(self) -> bool:
-        return self.start == 0 and self.end == self.total_seconds
+        """Whether the window covers its whole recording."""
+        return self.seconds == self.total_seconds
 
     @property
     def is_silent(self) -> bool:
-        """Digital silence. A lossy codec gives it back as nearly, but not quite, constant."""
-        return bool(np.ptp(self.wave) < _ONE_STEP_OF_16_BITS)
+        return is_silent(self.wave, self.sample_rate)
 
     def at(self, sample_rate: int) -> Wave:
+        """Return the window's samples, resampled to `sample_rate`."""
         return resample(self.wave, self.sample_rate, sample_rate)
+
+
+def is_silent(wave: Wave, sample_rate: int = 16_000) -> bool:
+    """Tell whether a waveform is digital silence, with or without dither. A quiet room is not.
+
+    Silence has no moment at which its level below 12 kHz reaches one step of 16 bits, which is −90 dBFS.
+    """
+    spread = np.ptp(wave)
+    if any(spread <= 2 * step and not (wave % (step / 2)).any() for step in _COARSE_STEPS):
+        return True  # only the last bit changes; the mean of two channels has half steps
+    if spread > 256 * _STEP:
+        return False
+    frames = np.pad(wave - wave.mean(), (0, -len(wave) % _SILENCE_FRAME)).reshape(-1, _SILENCE_FRAME)
+    audible = np.fft.rfftfreq(_SILENCE_FRAME, 1 / sample_rate) < _SHAPED_DITHER_HZ
+    powers = 2 * np.square(np.abs(np.fft.rfft(frames, norm="forward")[:, audible])).sum(axis=1)
+    return bool(powers.max() < _STEP**2)
 
 
 def audio_windows(
@@ -53,103 +80,146 @@ def audio_windows(
     max_seconds: float,
     sample_rate: int | None = None,
     *,
-    offset: int | None = None,
+    track: int | None = None,
     max_total: float = math.inf,
 ) -> Iterator[Window]:
-    """The fewest equal windows of at most `max_seconds`, so that the last is no useless stub.
+    """Cut audio into the fewest equal windows of at most `max_seconds`, so that the last is no useless stub.
+
+    Where a file's timeline has a gap, the sound on each side is cut by itself, and the gap gets no window.
 
     Args:
-        audio: a path, `-` for standard input, a file's bytes or a binary file object. Or an array or tensor of
-            samples as (N,), (channels, N) or (N, channels): floats in [−1, 1], or integers at their type's scale.
-            Or Hugging Face's dict of either. Or a window that has been cut already.
-        sample_rate: of such samples. A file has its own.
-        offset: of the audio in a Kaldi ark.
-        max_total: the seconds of a file past which it is refused, without reading on.
+        audio: a path, `-` for standard input, a file's bytes, a binary file object, or a data directory's `Clip`.
+            Or an array or tensor of samples as (N,), (channels, N) or (N, channels). Or Hugging Face's dict of
+            either. A `Window` is passed on as it is. The times of a segment count from its start.
+        max_seconds: the longest that a window may be.
+        sample_rate: the rate of an array's samples. A file has its own.
+        track: which audio track of a file to read, counted from 0. By default the one that a player would choose.
+        max_total: a file that is longer than this, in seconds, is refused without reading on.
+
+    Raises:
+        AacError: if the audio is missing, damaged or too short, or if the scale of its samples is not certain.
     """
     check_window(max_seconds)
-    if isinstance(audio, Window):
-        return iter([audio])
     if isinstance(audio, Mapping) or hasattr(audio, "get_all_samples"):
         audio, sample_rate = _from_hugging_face(audio)
-    if isinstance(audio, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(audio, "read"):
-        return _file_windows(audio, max_seconds, offset, max_total)
-    return _array_windows(_as_array(audio), _as_rate(sample_rate), max_seconds)
-
-
-def clip_windows(clip: Clip, max_seconds: float) -> Iterator[Window]:
-    """Of a data directory's clip. A segment's times count from its own start."""
-    if clip.span is None:
-        return audio_windows(clip.path, max_seconds, offset=clip.offset)
-    check_window(max_seconds)
-    reading = read_clip(clip, None)
-    for remark in reading.remarks:
-        logger.warning("%s", remark)
-    name = f"{clip.path} (segment {clip.id})"
-    return _equal_windows(iter([reading.wave]), len(reading.wave), reading.sample_rate, max_seconds, name)
+    if isinstance(audio, Window):
+        yield audio
+    elif isinstance(audio, Clip) and audio.span:
+        reading = read_clip(audio, None, track)
+        blocks, name = [Block(reading.wave[:, None], ("",))], f"{audio.path} (segment {audio.id})"
+        yield from _cut(lambda: blocks, reading.sample_rate, name, max_seconds, lambda: reading.remarks)
+    elif isinstance(audio, Clip):
+        yield from _file_windows(audio.path, audio.offset, track, max_seconds, max_total)
+    elif isinstance(audio, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(audio, "read"):
+        yield from _file_windows(audio, None, track, max_seconds, max_total)
+    elif track:
+        raise AacError(f"samples have no audio track {track!r}; only a file can have several")
+    else:
+        channels = _as_array(audio)
+        yield from _cut(lambda: _array_blocks(channels), _as_rate(sample_rate), "the audio", max_seconds, tuple)
 
 
 def check_window(max_seconds: float) -> None:
-    if not 2 * MIN_SECONDS <= max_seconds < math.inf:  # of equal windows, each may have just over half of it
-        raise AacError(f"a window must be at least {2 * MIN_SECONDS} s long, not {max_seconds}")
+    """Refuse a window length that is too short to caption."""
+    # Of equal windows, each may have just over half of the length.
+    if not (isinstance(max_seconds, numbers.Real) and 2 * MIN_SECONDS <= max_seconds < math.inf):
+        raise AacError(f"a window must be at least {2 * MIN_SECONDS} s long, not {max_seconds!r}")
 
 
-def _file_windows(audio: Encoded, max_seconds: float, offset: int | None, max_total: float) -> Iterator[Window]:
-    with open_source(audio, offset) as source, closing(Recording(source)) as recording:
-        name, rate = source.name, recording.rate
-        # Only decoding tells the length. Audio of one window is kept from that pass; any other is decoded again.
-        downmix, kept, frames = Downmix(name), [], 0
-        for wave in map(downmix, recording.blocks()):
-            if (frames := frames + len(wave)) <= max_seconds * rate:
-                kept.append(wave)
-            if frames > (max_total + 1) * rate:  # codecs pad
-                raise AacError(f"{name}: is over the limit of {max_total / 60:g} minutes")
-        for remark in recording.remarks:
-            logger.warning("%s", remark)
-        waves: Iterable[Wave] = kept
-        if (channel := _channel_to_use(downmix, name)) is not None or frames > max_seconds * rate:
-            kept.clear()
-            waves = map(Downmix(name, channel), recording.blocks())
-        yield from _equal_windows(iter(waves), frames, rate, max_seconds, name)
+def _file_windows(
+    audio: Encoded, offset: int | None, track: int | None, max_seconds: float, max_total: float
+) -> Iterator[Window]:
+    """Decode an audio file and cut it into windows."""
+    with open_source(audio, offset) as source, closing(Recording(source, track)) as recording:
+        yield from _cut(
+            recording.blocks, recording.rate, source.name, max_seconds, lambda: recording.remarks, max_total
+        )
 
 
-def _array_windows(channels: np.ndarray, rate: int, max_seconds: float) -> Iterator[Window]:
-    name, frames = "the audio", channels.shape[1]
-    full_scale = -np.iinfo(channels.dtype).min if channels.dtype.kind == "i" else 1
-    _warn_of_misuse(channels, full_scale)
+def _cut(
+    read: Callable[[], Iterable[Block]],
+    rate: int,
+    name: str,
+    max_seconds: float,
+    reading_remarks: Callable[[], Sequence[str]],
+    max_total: float = math.inf,
+) -> Iterator[Window]:
+    """Mix down the blocks that `read` gives, and cut them into windows.
 
-    def waves(downmix: Downmix) -> Iterator[Wave]:
-        for start in range(0, frames, _BLOCK_FRAMES):
-            block = channels[:, start : start + _BLOCK_FRAMES].T.astype(np.float32, order="C")
-            yield downmix(block / np.float32(full_scale))
-
-    for _ in waves(downmix := Downmix(name)):
-        pass
-    yield from _equal_windows(waves(Downmix(name, _channel_to_use(downmix, name))), frames, rate, max_seconds, name)
-
-
-def _channel_to_use(downmix: Downmix, name: str) -> int | None:
-    if (channel := downmix.better_channel()) is not None:
-        logger.warning("%s", phase_remark(name, channel))
-    return channel
-
-
-def _equal_windows(waves: Iterator[Wave], frames: int, rate: int, max_seconds: float, name: str) -> Iterator[Window]:
-    count, rest = max(1, math.ceil(frames / int(max_seconds * rate))), np.zeros(0, np.float32)
-    for start, stop in itertools.pairwise(frames * index // count for index in range(count + 1)):
-        wave, filled = np.empty(stop - start, np.float32), 0
-        while filled < len(wave):
-            if (piece := rest if len(rest) else next(waves, None)) is None:
-                raise AacError(f"{name}: the file changed while it was read")
-            taken = min(len(piece), len(wave) - filled)
-            wave[filled : filled + taken], rest = piece[:taken], piece[taken:]
-            filled += taken
+    Only a first reading tells the length and the right mix. Short audio is kept from it, and any other is read again.
+    """
+    downmix, kept, frames = Downmix(name), [], 0
+    stretches: dict[int, int] = {}  # the start of each stretch without a gap, by its end
+    for block in read():
+        start, frames = frames, frames + len(block.samples)
+        if frames > (max_total + 1) * rate:  # codecs pad
+            raise AacError(f"{name}: is over the limit of {max_total / 60:g} minutes")
+        wave = downmix.measure(block)
+        if frames <= max_seconds * rate:
+            kept.append(wave)
+        if not block.is_gap:
+            stretches[frames] = stretches.pop(start, start)
+    waves = map(downmix, read()) if downmix.finish() or frames > max_seconds * rate else iter(kept)
+    remarks = (*reading_remarks(), *downmix.remarks)
+    for remark in remarks:
+        logger.warning("%s", remark)
+    spans = _equal_spans(stretches or {0: 0}, int(max_seconds * rate), math.ceil(MIN_SECONDS * rate))
+    for start, stop, wave in _excerpts(waves, [(start, min(stop, frames)) for start, stop in spans], name):
         check_wave(wave, rate, name)
-        yield Window(start / rate, stop / rate, wave, rate, name, frames / rate)
+        yield Window(start / rate, stop / rate, wave, rate, name, frames / rate, remarks)
+
+
+def _equal_spans(starts_by_end: dict[int, int], longest: int, shortest: int) -> Iterator[tuple[int, int]]:
+    """Divide each stretch of frames into the fewest equal spans. One that is too short takes in some of its gap."""
+    for stop, start in starts_by_end.items():
+        start = max(0, min(start, stop - shortest))
+        length = max(stop - start, shortest)
+        count = math.ceil(length / longest)
+        yield from itertools.pairwise(start + length * index // count for index in range(count + 1))
+
+
+def _excerpts(waves: Iterator[Wave], spans: Iterable[tuple[int, int]], name: str) -> Iterator[tuple[int, int, Wave]]:
+    """Yield the start, the stop and the samples of each span, from a waveform that arrives in pieces."""
+    piece, position = np.zeros(0, np.float32), 0  # `position` is where `piece` begins
+    for start, stop in spans:
+        parts = [piece[max(0, start - position) : stop - position]]
+        while position + len(piece) < stop:
+            if (following := next(waves, None)) is None:
+                raise AacError(f"{name}: the file changed while it was read")
+            piece, position = following, position + len(piece)
+            if position + len(piece) > start:
+                parts.append(piece[max(0, start - position) : stop - position])
+        yield start, stop, np.concatenate(parts)
+
+
+def _array_blocks(channels: np.ndarray) -> Iterator[Block]:
+    """Yield an array (channels, N) as blocks of floats."""
+    full_scale = np.float32(_integer_full_scale(channels) if channels.dtype.kind == "i" else 1)
+    for start in range(0, channels.shape[1], _BLOCK_FRAMES):
+        samples = channels[:, start : start + _BLOCK_FRAMES].T.astype(np.float32, order="C")
+        yield Block(samples / full_scale, ("",) * len(channels))
+
+
+def _integer_full_scale(samples: np.ndarray) -> int:
+    """Return the value that stands for full scale in integer samples, or refuse them if that is not certain.
+
+    Wide types often hold 16-bit values, as a Python list does. Readers put 16 or 24 bits at the top of an int32.
+    """
+    peak, type_scale = max(int(samples.max(initial=0)), -int(samples.min(initial=0))), 2 ** (8 * samples.itemsize - 1)
+    if samples.itemsize <= 2 or not peak or peak > type_scale / 256:
+        return type_scale
+    is_shifted_up = not (samples % (type_scale >> 23)).any()
+    if is_shifted_up != is_16_bit_peak(peak) and peak > 2**8:
+        return type_scale if is_shifted_up else 2**15
+    raise AacError(
+        f"the audio: its {samples.dtype} samples reach {peak}, which does not tell their full scale. Pass 16-bit "
+        "values as int16, and divide any others by their full scale, such as 2**23 for 24 bits"
+    )
 
 
 def _from_hugging_face(audio: Any) -> tuple[Any, Any]:
-    """A row's audio in `datasets`: decoded, not decoded, or since version 4 torchcodec's decoder."""
-    if not isinstance(audio, Mapping):
+    """Return the samples and their rate, or the file and None, from a row's audio in Hugging Face's `datasets`."""
+    if not isinstance(audio, Mapping):  # since version 4, torchcodec's decoder
         samples = audio.get_all_samples()
         return samples.data, samples.sample_rate
     samples = audio.get("array", audio.get("raw"))
@@ -163,7 +233,7 @@ def _from_hugging_face(audio: Any) -> tuple[Any, Any]:
 
 
 def _as_array(audio: Any) -> np.ndarray:
-    """As (channels, N)."""
+    """Return an array, tensor or list of samples as an array (channels, N)."""
     if hasattr(audio, "is_floating_point"):  # a tensor, perhaps on a GPU or of a type that numpy lacks
         audio = (audio.float() if audio.is_floating_point() else audio).numpy(force=True)
     if not hasattr(audio, "__array__") and not isinstance(audio, list | tuple):
@@ -184,6 +254,7 @@ def _as_array(audio: Any) -> np.ndarray:
 
 
 def _as_rate(sample_rate: Any) -> int:
+    """Return the sample rate that a caller gave as an int, or refuse it."""
     if sample_rate is None:
         raise AacError("samples need their rate: captioner(samples, sample_rate)")
     rate = sample_rate.item() if getattr(sample_rate, "ndim", None) == 0 else sample_rate
@@ -191,23 +262,3 @@ def _as_rate(sample_rate: Any) -> int:
         raise AacError(f"sample_rate must be a whole number of Hz, not {sample_rate!r}")
     check_rate(int(float(rate)), "the audio")
     return int(float(rate))
-
-
-def _warn_of_misuse(channels: np.ndarray, full_scale: int) -> None:
-    peak = max(float(channels.max(initial=0)), -float(channels.min(initial=0)))
-    if channels.dtype.kind == "f" and _MAX_FLOAT_PEAK < peak < math.inf:
-        logger.warning(
-            "The samples reach %g, but floats have a full scale of 1. If they are 16-bit values, divide them by 32768",
-            peak,
-        )
-    elif channels.dtype.kind == "i" and channels.itemsize > 2 and 0 < peak <= full_scale / 256:
-        logger.warning(
-            "The samples reach only %d, but %s has a full scale of 2**%d, so they are nearly silence. "
-            "If they are 16-bit values, pass them as int16, or divide them by 32768",
-            *(peak, channels.dtype, 8 * channels.itemsize - 1),
-        )
-    if len(channels) > 2:
-        logger.warning(
-            "The array's %d rows are mixed as the channels of one clip. If they are clips, give them to `batch`",
-            len(channels),
-        )

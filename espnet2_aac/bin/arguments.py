@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from espnet2_aac.audio.sources import STANDARD_INPUT
+from espnet2_aac.audio.containers import STANDARD_INPUT
 from espnet2_aac.config.model import RELEASED_MODEL
-from espnet2_aac.data.audio_files import FORMAT_NAMES, search_folder
+from espnet2_aac.data.audio_files import search_folder
 from espnet2_aac.data.datadir import Clip, read_data_dir
 from espnet2_aac.errors import AacError, listing
 
@@ -32,9 +32,9 @@ class Input:
     clip: Clip | None = None  # from a wav.scp
 
     def windows(self, max_seconds: float) -> Iterator["Window"]:
-        from espnet2_aac.audio.windows import audio_windows, clip_windows
+        from espnet2_aac.audio.windows import audio_windows
 
-        return clip_windows(self.clip, max_seconds) if self.clip else audio_windows(self.label, max_seconds)
+        return audio_windows(self.clip or self.label, max_seconds)
 
 
 def find_inputs(argument: str) -> list[Input]:
@@ -61,7 +61,7 @@ def _in_folder(argument: str) -> list[Input]:
         logger.info("%s: passed over %d file(s) without a suffix of audio: %s", argument, len(others), names)
     if not found:
         listed = f"; to use its list, name {folder / 'wav.scp'}" if folder / "wav.scp" in others else ""
-        raise AacError(f"{argument}: no {FORMAT_NAMES} file in this folder{listed}")
+        raise AacError(f"{argument}: no audio or video file in this folder{listed}")
     within = [path.relative_to(folder) for path in found]
     return [Input(str(folder / name), str(name), str(name.with_suffix(""))) for name in within]
 

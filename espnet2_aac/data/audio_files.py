@@ -1,7 +1,4 @@
-"""Finding the file that a table's row means.
-
-The audio files under a folder.
-"""
+"""Finds audio files: all those under a folder, and the one that a row of a table means."""
 
 import logging
 import os
@@ -21,48 +18,28 @@ FORMATS = {
     "wav": "wav wave bwf rf64",
     "w64": "w64",
     "flac": "flac",
-    "mp3": "mp3 mp2",
-    "ogg": "ogg oga opus",
+    "mp3": "mp3 mp2 mpga",
+    "ogg": "ogg oga ogv opus spx",
     "aiff": "aiff aif aifc",
-    "au": "au",
+    "au": "au snd",
     "caf": "caf",
     "nistsphere": "sph",
     "aac": "aac",
-    "mov": "m4a m4b mp4 m4v mov 3gp",
+    "mov": "m4a m4b m4r mp4 m4v mov 3gp 3g2 3ga f4v",
     "matroska": "webm weba mka mkv",
-}
-
-
+    "asf": "wma wmv asf",
+    "mpegts": "ts mts m2ts",
+    "mpeg": "mpg mpeg vob",
+    "amr": "amr awb",
+    "eac3": "eac3 ec3",
+    "truehd": "thd",
+    "loas": "latm loas",
+    "rm": "ra rm rmvb",
+    "mpc8": "mpc",
+    "ircam": "sf",
+} | {name: name for name in "ac3 dts wv tta ape tak mpc shn dsf voc avi flv mxf nut wtv".split()}  # noqa: SIM905
 SUFFIXES = tuple(f".{suffix}" for suffixes in FORMATS.values() for suffix in suffixes.split())
-
-
-FORMAT_NAMES = "WAV, FLAC, MP3, Ogg, Opus, AIFF, AAC, MP4 or WebM"
-
-
-def search_folder(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The files with a suffix of audio, and the others. Both are in a fixed order, and lack macOS's `._*` files."""
-    audio, others = list[Path](), list[Path]()
-    for path in _files(folder):
-        (audio if path.name.lower().endswith(SUFFIXES) else others).append(path)
-    return audio, others
-
-
-def audio_files(folder: Path) -> list[Path]:
-    return search_folder(folder)[0]
-
-
-def _files(folder: Path) -> Iterator[Path]:
-    visited = set()
-    for parent, folders, names in os.walk(folder, onerror=_mention, followlinks=True):
-        visited.add(os.path.realpath(parent))
-        folders[:] = sorted(name for name in folders if os.path.realpath(Path(parent, name)) not in visited)
-        base = Path(parent)
-        yield from (base / name for name in sorted(names) if not name.startswith("._"))
-
-
-def _mention(error: OSError) -> None:
-    logger.warning("%s: passed over, since it cannot be listed (%s)", error.filename, error.strerror)
-
+FORMAT_NAMES = "WAV, FLAC, MP3, Ogg, MP4 or another common format of audio or video"
 
 # Where a clip is there in two formats, as beside the video that it came from, these are meant.
 _PREFERRED = (".wav", ".flac", ".ogg", ".mp3")
@@ -70,32 +47,50 @@ _TIME = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 _TIMED_NAMES = [re.compile(f"(.+)_({_TIME.pattern}){end}") for end in ("", f"_{_TIME.pattern}")]
 
 
+def search_folder(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Return the files under `folder` in two lists: those with a suffix of audio or video, and the others."""
+    audio, others = list[Path](), list[Path]()
+    for path in _walk(folder):
+        (audio if path.name.lower().endswith(SUFFIXES) else others).append(path)
+    return audio, others
+
+
+def audio_files(folder: Path) -> list[Path]:
+    """Return the files under `folder` that have a suffix of audio or video, in a fixed order."""
+    return search_folder(folder)[0]
+
+
 class NameIndex:
-    """Finds a name as written or else, if only one fits, despite what spreadsheets and file systems do to names:
-    trimmed spaces, another letter case or Unicode form, a leading `./`, backslashes, a dropped audio suffix."""
+    """Finds a file name among `names`, despite what spreadsheets and file systems do to names.
+
+    It allows for trimmed spaces, another letter case or Unicode form, a leading `./`, backslashes, and an audio suffix
+    that was dropped or changed.
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = set(names)
 
     def find(self, name: str) -> str | None:
+        """Return the indexed name that `name` means, or None if none or several fit."""
         if name in self.names:
             return name
-        matches = self._by_stem.get(_stem(_loose(name)), [])
-        same_suffix = [match for match in matches if _loose(match) == _loose(name)]
+        matches = self._by_stem.get(_stem(_normalized(name)), [])
+        same_suffix = [match for match in matches if _normalized(match) == _normalized(name)]
         matches = same_suffix or [match for match in matches if match.lower().endswith(_PREFERRED)] or matches
         return matches[0] if len(matches) == 1 else None
 
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
+        """The names, grouped by their normalised form without a suffix."""
         index = defaultdict(list)
         for name in self.names:
-            index[_stem(_loose(name))].append(name)
+            index[_stem(_normalized(name))].append(name)
         return index
 
 
 @dataclass(frozen=True)
 class Excerpt:
-    """A clip as AudioCaps' tables give it."""
+    """Identifies a clip as AudioCaps' tables do, by its YouTube video and its start."""
 
     video: str  # YouTube's id
     start: str  # seconds, as written
@@ -103,6 +98,7 @@ class Excerpt:
 
     @property
     def start_seconds(self) -> float | None:
+        """The start as a number, or None if it is not one."""
         return float(self.start) if re.fullmatch(rf"{_TIME.pattern}(?:[eE][+-]?0?[0-9])?", self.start) else None
 
 
@@ -126,16 +122,33 @@ class ExcerptIndex:
                     self._by_video[timed[1], float(timed[2])] = path
 
     def find(self, excerpt: Excerpt) -> str | None:
+        """Return the path of the excerpt's audio, or None if there is none."""
         start = excerpt.start_seconds
         times = (None,) if start is None else (start, 1000 * start, None)
         found = [self._by_video.get((prefix + excerpt.video, time)) for time in times for prefix in ("", "Y")]
         return next(filter(None, [*found, *map(self._by_caption.get, excerpt.caption_ids)]), None)
 
 
-def _loose(name: str) -> str:
+def _normalized(name: str) -> str:
+    """Return a file name without the differences that `NameIndex` allows for, except its suffix."""
     name = unicodedata.normalize("NFKC", name).strip().casefold().replace("\\", "/")
     return posixpath.normpath(name)
 
 
 def _stem(name: str) -> str:
+    """Return a file name without its suffix, if that is one of audio or video."""
     return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Yield the files under `folder` in sorted order, following links but leaving out macOS's `._*` files."""
+    visited = set()
+    for parent, folders, names in os.walk(folder, onerror=_warn_of_unlisted_folder, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        folders[:] = sorted(name for name in folders if os.path.realpath(Path(parent, name)) not in visited)
+        base = Path(parent)
+        yield from (base / name for name in sorted(names) if not name.startswith("._"))
+
+
+def _warn_of_unlisted_folder(error: OSError) -> None:
+    logger.warning("%s: passed over, since it cannot be listed (%s)", error.filename, error.strerror)

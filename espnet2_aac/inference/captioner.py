@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from espnet2_aac.audio.sources import Encoded
+from espnet2_aac.audio.containers import Encoded
 from espnet2_aac.audio.windows import Window, audio_windows
 from espnet2_aac.config import Conf
 from espnet2_aac.config.inference import InferenceConfig

@@ -10,9 +10,10 @@ import pytest
 import soundfile
 import soxr
 
-from espnet2_aac.audio.windows import audio_windows
+from espnet2_aac.audio.clips import read_audio
+from espnet2_aac.audio.windows import audio_windows, is_silent
 from espnet2_aac.errors import AacError
-from test.support.media import encode, sweep
+from test.support.media import dither, encode, sweep
 
 
 def samples_of(audio, sample_rate=None):
@@ -41,12 +42,12 @@ def test_bytes_file_objects_and_pipes_give_the_files_samples(tmp_path, suffix, m
 
 
 def test_a_long_file_is_never_in_memory_as_a_whole(tmp_path):
-    path = encode(tmp_path / "a.mp3", [sweep(10, 16000)] * 12, 16000)
+    path = encode(tmp_path / "a.mp3", [sweep(10, 16000)] * 4, 16000)
     tracemalloc.start()
-    ends = [window.end for window in audio_windows(path, 2)]
+    ends = [window.end for window in audio_windows(path, 0.5)]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert ends[-1] == pytest.approx(120, abs=0.1) and peak < 120 * 16000 * 4 / 8
+    assert ends[-1] == pytest.approx(40, abs=0.1) and peak < 40 * 16000 * 4 / 8
 
 
 def test_opposite_phase_is_mended_and_named_once(tmp_path, warnings):
@@ -57,23 +58,80 @@ def test_opposite_phase_is_mended_and_named_once(tmp_path, warnings):
         assert len(warnings) == 1 and "opposite phase" in warnings.pop()
 
 
+VALUES = np.rint(sweep(3, 16000) * 2**15)  # of 16 bits
+
+
 @pytest.mark.parametrize(
-    ("make", "warning"),
+    "samples",
     [
-        (lambda wave: wave, None),
-        (lambda wave: 3 * np.stack([wave, wave], axis=1), None),
-        (lambda wave: (wave * 100).astype(np.int16), None),
-        (lambda wave: (wave * 2**31).astype(np.int32), None),
-        (lambda wave: (wave * 0).astype(np.int64), None),
-        (lambda wave: (wave * 2**15).astype(np.int32), "int32 has a full scale of 2**31"),
-        (lambda wave: (wave * 2**15).astype(np.int64), "int64 has a full scale of 2**63"),
-        (lambda wave: wave * 2**15, "floats have a full scale of 1"),
-        (lambda wave: np.stack([wave] * 3), "3 rows are mixed"),
+        *(VALUES.astype(kind) for kind in (np.int16, np.int32, np.int64, np.float32, np.float64)),
+        VALUES.astype(int).tolist(),
+        VALUES.astype(np.int32) << 16,
+        np.stack([VALUES, VALUES]).astype(np.int64),
     ],
+    ids=lambda samples: str(np.asarray(samples).dtype),
 )
-def test_a_doubtful_array_gets_one_warning(warnings, make, warning):
-    assert len(samples_of(make(sweep(5, 16000)), np.int64(16000))) == 80000
-    assert [warning in message for message in warnings] == ([True] if warning else [])
+def test_samples_whose_scale_is_certain_are_read_at_it(samples, warnings):
+    np.testing.assert_array_equal(samples_of(samples, np.int64(16000)), VALUES / 2**15)
+    assert not warnings
+
+
+def test_a_quiet_recording_at_the_top_of_an_int32_stays_quiet():
+    quiet = VALUES.astype(np.int32) // 1000
+    np.testing.assert_array_equal(samples_of(quiet << 16, 16000), quiet / 2**15)
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [VALUES + 0.5, VALUES * 256, VALUES // 256, (VALUES // 256).astype(np.int64), (VALUES * 255).astype(np.int32)],
+)
+def test_samples_of_an_uncertain_scale_are_refused(samples):
+    with pytest.raises(AacError, match="samples reach .* full scale"):
+        samples_of(samples, 16000)
+
+
+def test_a_float_wav_of_16_bit_values_is_read_rightly_and_any_other_scale_is_refused(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", VALUES, 16000, "FLOAT")
+    for wave in samples_of(path), read_audio(path, 16000):
+        np.testing.assert_array_equal(wave, VALUES / 2**15)
+    soundfile.write(path, VALUES / 7, 16000, "FLOAT")
+    with pytest.raises(AacError, match="a.wav: the samples reach"):
+        read_audio(path, 16000)
+
+
+@pytest.mark.parametrize(
+    ("channels", "sounding"), [(6, [2]), (8, [2]), (4, [3]), (6, [0, 1]), (6, [3]), (6, range(6)), (3, [1])]
+)
+def test_one_sound_keeps_its_level_in_any_of_many_channels(tmp_path, channels, sounding, warnings):
+    samples = np.zeros((48000, channels), np.float32)
+    samples[:, sounding] = (wave := sweep(3, 16000))[:, None]
+    soundfile.write(path := tmp_path / "a.flac", samples, 16000, "PCM_24")
+    for found in samples_of(path), read_audio(path, 16000), samples_of(samples.T, 16000):
+        np.testing.assert_allclose(found, wave, atol=1e-5)
+    assert not warnings
+
+
+def test_surround_sound_is_weighted_as_in_itu_r_bs_775(tmp_path):
+    tones = 0.1 * np.sin(2 * np.pi * np.outer(np.arange(16000) / 16000, hertz := [100, 200, 300, 400, 500, 600]))
+    soundfile.write(path := tmp_path / "a.flac", tones, 16000)  # FLAC's six channels are FL, FR, FC, LFE, SL and SR
+    levels = np.abs(np.fft.rfft(samples_of(path)))[hertz]
+    assert levels / levels[2] == pytest.approx([0.707, 0.707, 1, 0, 0.5, 0.5], abs=1e-3)
+
+
+def test_silence_is_recognised_with_any_dither(tmp_path):
+    steps = dither(2, 48000)
+    shaped = np.rint(np.diff(steps * 2**15, 6)) / 2**15  # louder, but above 12 kHz
+    soundfile.write(mu_law := tmp_path / "a.wav", 8 * steps, 8000, "ULAW")
+    lossy = [encode(tmp_path / f"a.{suffix}", [steps]) for suffix in ("mp3", "opus", "m4a")]
+    for audio in 0 * steps, steps + 0.01, steps, 256 * steps, shaped / 2, mu_law, *lossy:
+        assert all(window.is_silent for window in audio_windows(audio, 2, 48000))
+
+
+def test_quiet_sound_is_not_silence():
+    click = dither(30)
+    click[5000:5010] = 0.002
+    room = np.random.default_rng(0).normal(0, 10 ** (-84 / 20), 16000)
+    assert not any(map(is_silent, [sweep(1, 16000) * 2e-4, room, click]))
 
 
 @pytest.mark.parametrize(

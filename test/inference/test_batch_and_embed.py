@@ -82,8 +82,3 @@ def test_hugging_faces_audio_is_read(captioner, tmp_path):
     assert [captioner(row) for row in rows] == [captioner(path)] * 4
     with pytest.raises(AacError, match="array and sampling_rate"):
         captioner({"array": samples})
-
-
-def test_an_array_of_clips_is_pointed_to_batch(captioner, caplog):
-    captioner(np.stack([noise(1, seed=seed) for seed in range(3)]), 16000)
-    assert "`batch`" in caplog.text

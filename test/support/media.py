@@ -13,7 +13,16 @@ CODECS = {
     "webm": "libopus",
     "opus": "libopus",
     "flac": "flac",
+    "wma": "wmav2",
+    "ac3": "ac3",
+    "eac3": "eac3",
+    "wv": "wavpack",
+    "avi": "pcm_s16le",
+    "ts": "aac",
+    "mpg": "mp2",
+    "flv": "aac",
 }
+_MUXERS = {"m4a": "ipod", "aac": "adts", "wma": "asf", "ts": "mpegts", "mpg": "mpeg", "mkv": "matroska", "ogv": "ogg"}
 
 
 class Pipe(io.RawIOBase):
@@ -39,9 +48,11 @@ def sweep(seconds, rate=48000):
 def encode(path, waves, rate=48000, piped=False, **options):
     """Write mono `waves`, one after the other, by the path's suffix. An mp4 gets a video track before them."""
     suffix, target = path.suffix[1:], Pipe() if piped else str(path)
-    with av.open(target, "w", {"m4a": "ipod", "aac": "adts"}.get(suffix, suffix), options) as container:
+    with av.open(target, "w", _MUXERS.get(suffix, suffix), options) as container:
         video = container.add_stream("mpeg4", 1, width=16, height=16) if suffix == "mp4" else None
         stream, position = container.add_stream(CODECS[suffix], rate, layout="mono"), 0
+        if suffix == "wma":
+            stream.bit_rate = 96_000
         if video:
             container.mux([*video.encode(av.VideoFrame(16, 16, "yuv420p")), *video.encode(None)])
         for wave in waves:
@@ -53,3 +64,39 @@ def encode(path, waves, rate=48000, piped=False, **options):
     if piped:
         path.write_bytes(target.data)
     return path
+
+
+def write_video(path, *tracks, codec="aac", rate=16000, clock=0, default=None):
+    """Write a video with audio tracks, each a dict of mono waves by their starts in seconds.
+
+    All timestamps count from `clock`. `default` is the number of the track that is flagged so.
+    """
+    with av.open(str(path), "w", _MUXERS.get(path.suffix[1:], path.suffix[1:])) as container:
+        video = container.add_stream({".flv": "flv", ".ogv": "libvpx"}.get(path.suffix, "mpeg2video"), 25)
+        video.width = video.height = 16
+        streams = [container.add_stream(codec, rate, layout="mono") for _ in tracks]
+        for number, stream in enumerate(streams):
+            stream.disposition = int(av.stream.Disposition.default) if number == default else 0
+        packets = []
+        for number in range(25):
+            picture = av.VideoFrame(16, 16, "yuv420p")
+            picture.pts = 25 * clock + number
+            packets += video.encode(picture)
+        packets += video.encode(None)
+        for stream, waves in zip(streams, tracks, strict=True):
+            # Encoders count samples, so the packets are moved to their times afterwards.
+            frame = av.AudioFrame.from_ndarray(np.concatenate(list(waves.values()))[None], "flt", "mono")
+            frame.sample_rate, frame.pts = rate, 0
+            counted = np.cumsum([0, *map(len, waves.values())])[:-1]
+            for packet in *stream.encode(frame), *stream.encode(None):
+                index = max(0, np.searchsorted(counted, packet.pts, "right") - 1)
+                packet.pts = packet.dts = packet.pts + round((clock + list(waves)[index]) * rate) - int(counted[index])
+                packets.append(packet)
+        container.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
+    return path
+
+
+def dither(seconds, rate=16000):
+    """Silence as an editor saves it with 16 bits: triangular noise of one step."""
+    steps = np.random.default_rng(0).triangular(-1, 0, 1, round(seconds * rate)).round()
+    return (steps / 32768).astype(np.float32)
