@@ -1,7 +1,4 @@
-"""The options of ESPnet's trainer that a training config may set, with our defaults.
-
-The learning rate over a run, as a share of its peak.
-"""
+"""Defines the options of ESPnet's trainer that a training config may set, and the paper's learning-rate schedule."""
 
 from dataclasses import field, fields
 from importlib.util import find_spec
@@ -17,7 +14,7 @@ CIDER_D = "cider_d"
 
 @settings
 class ResumableOptions:
-    """Those that may change when a run is resumed."""
+    """Holds the trainer's options that may change when a run is resumed."""
 
     max_epoch: PositiveInt = 10
     valid_batch_size: PositiveInt | None = None
@@ -37,7 +34,7 @@ class ResumableOptions:
 
 @settings
 class TrainerOptions(ResumableOptions):
-    """Those that decide the trained model."""
+    """Holds all options of the trainer. Those that it adds to `ResumableOptions` decide the trained weights."""
 
     batch_size: Annotated[int, Field(ge=2)] = 32  # BatchNorm and InfoNCE need two clips
     accum_grad: PositiveInt = 2
@@ -54,9 +51,9 @@ class TrainerOptions(ResumableOptions):
     best_model_criterion: list[list[str]] = field(default_factory=lambda: [["valid", "acc", "max"]])
     val_scheduler_criterion: list[str] = field(default_factory=lambda: ["valid", "loss"])
     early_stopping_criterion: list[str] = field(default_factory=lambda: ["valid", "acc", "max"])
-    patience: int | None = None
+    patience: NonNegativeInt | None = None
     keep_nbest_models: list[PositiveInt] = field(default_factory=lambda: [1])
-    start_from: str | None = None  # ours: the checkpoint of the phase before, in place of its best epoch
+    start_from: str | None = None  # not ESPnet's: a checkpoint of the phase before, in place of its best epoch
 
     def __post_init__(self) -> None:
         require(not (self.use_amp and self.use_tf32), "use_amp and use_tf32 exclude each other")
@@ -69,7 +66,13 @@ class TrainerOptions(ResumableOptions):
 
     @classmethod
     def from_conf(cls, conf: Conf, where: str) -> Self:
-        """Takes the forms that ESPnet's command line has: one item for a list, and `valid,acc,max`."""
+        """Validate the trainer's keys of a config, and fill in the defaults.
+
+        It also takes the forms of ESPnet's command line: one item for a list, and `valid,acc,max` for a criterion.
+
+        Raises:
+            AacError: If a value is bad. The message begins with `where`.
+        """
         defaults, conf = cls(), dict(conf)
         for key, value in conf.items():
             if isinstance(getattr(defaults, key), list):
@@ -85,12 +88,12 @@ class TrainerOptions(ResumableOptions):
 
     @property
     def scores_captions(self) -> bool:
-        """Whether a criterion needs the validation set's CIDEr-D."""
+        """Whether any criterion needs the CIDEr-D of the validation set, which then has to be captioned."""
         criteria = *self.best_model_criterion, self.early_stopping_criterion, self.val_scheduler_criterion
         return any(criterion[1] == CIDER_D for criterion in criteria)
 
     def check_criteria(self, names: list[str]) -> None:
-        """ESPnet ignores a criterion that is none of the statistics' `names`."""
+        """Refuse a criterion that names none of the logged statistics `names`, since ESPnet would ignore it."""
         statistics = [[phase, name] for phase in ("train", "valid") for name in names] + [["valid", CIDER_D]]
         criteria = [[*statistic, mode] for statistic in statistics for mode in ("min", "max")]
         expected = f"expected train or valid, then one of {', '.join(names)} (in validation also {CIDER_D})"
@@ -105,11 +108,14 @@ RESUMABLE_KEYS = [option.name for option in fields(ResumableOptions)]
 
 
 def usable_warmup(warmup: int, total: int) -> int:
-    """A run too short for its warm-up warms up for half its length, and states that as a departure."""
+    """Return the number of warm-up updates in a run of `total`: `warmup`, or half the run if that is too short.
+
+    Otherwise the rate would never reach its peak. A run's results state a shortened warm-up among its departures.
+    """
     return warmup if warmup < total else total // 2
 
 
 def learning_rate_factor(done: int, warmup: int, total: int) -> float:
-    """For the update that follows `done` others. It is 0 once all `total` are done."""
+    """Return the share of the peak learning rate for the update after `done` others, out of `total`."""
     warmup = usable_warmup(warmup, total)
     return done / warmup if done < warmup else max(0, total - done) / (total - warmup)
