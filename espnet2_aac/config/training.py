@@ -1,7 +1,4 @@
-"""A training config: our keys, and those of ESPnet's trainer.
-
-An entry of `init_param`, in ESPnet's form: `MODEL:FROM:TO:EXCLUDED,EXCLUDED`. All but the model may be left out.
-"""
+"""Defines and reads a training config: the model, its losses and augmentations, and the trainer's options."""
 
 import math
 import re
@@ -19,17 +16,23 @@ from espnet2_aac.config.trainer import TRAINER_KEYS, TrainerOptions
 from espnet2_aac.config.validation import build, require, settings
 from espnet2_aac.errors import AacError, closest
 
+LEARNED_TOKENIZER = "from_captions"
+EXTRACTED = "extracted"  # a feats_type, and the encoder that stands for it
+
 
 @dataclass(frozen=True)
 class InitParam:
-    text: str
+    """Holds one entry of `init_param`, which names a part of another model to copy into the one that is trained."""
+
+    text: str  # as the config has it
     model: str
-    source: str
-    target: str
-    excluded: tuple[str, ...]
+    source: str  # the part's name in that model
+    target: str  # and in the one that is trained
+    excluded: tuple[str, ...]  # parts of `source` that are not copied
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Parse ESPnet's form, `MODEL:FROM:TO:EXCLUDED,EXCLUDED`, in which all but the model may be left out."""
         require(
             text.count(":") <= 3 and not text.startswith(":"), f"init_param: {text!r} is not MODEL:FROM:TO:EXCLUDED"
         )
@@ -38,22 +41,17 @@ class InitParam:
         return cls(text, model, _full_name(source or "model"), _full_name(target or source or "model"), left_out)
 
 
-def _full_name(name: str) -> str:
-    """`decoder` stands for `model.decoder`."""
-    return name if name.partition(".")[0] in ("model", "encoder") else f"model.{name}"
-
-
-LEARNED_TOKENIZER = "from_captions"
-EXTRACTED = "extracted"  # a feats_type, and the encoder that stands for it
-
-
 @settings
 class TokenizerConf:
+    """Holds the settings of a tokenizer that is learned from the training captions."""
+
     vocab_size: Annotated[int, Field(ge=260)] = 4000  # at most; every byte has a token
 
 
 @settings
 class LossConf:
+    """Holds the settings of the paper's two loss terms, cross-entropy and InfoNCE."""
+
     label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.1
     infonce_weight: float = 1.0
     infonce_temperature: PositiveFloat = 0.5
@@ -64,6 +62,8 @@ class LossConf:
 
 @settings
 class SpecAugConf:
+    """Holds the settings of SpecAugment. A ratio bounds the width of one mask."""
+
     time_warp_window: NonNegativeInt = 5  # frames; a token grid is not warped
     freq_masks: NonNegativeInt = 2
     freq_mask_ratio: Annotated[float, Field(ge=0, le=1)] = 0.5  # of the bins or bands
@@ -73,20 +73,25 @@ class SpecAugConf:
 
 @settings
 class LossTerm:
+    """Names one term of the training loss, with its weight and its settings."""
+
     name: str
     weight: float
     conf: dict[str, Any]
 
     @property
     def statistic(self) -> str:
-        """Its name in logs and criteria, such as `loss_ce`, or `loss_my_term` for `module:MyTerm`."""
-        own = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", self.name.rpartition(":")[2]).lower()
-        return "loss_" + {"cross_entropy": "ce", "info_nce": "infonce"}.get(self.name, own)
+        """The term's name in logs and criteria, such as `loss_ce`, or `loss_my_term` for `module:MyTerm`."""
+        snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", self.name.rpartition(":")[2]).lower()
+        return "loss_" + {"cross_entropy": "ce", "info_nce": "infonce"}.get(self.name, snake_case)
 
 
 @settings
 class TrainConfig:
-    """A training YAML file. `trainer` holds the keys that are ESPnet's."""
+    """Holds the validated settings of one phase of training. The defaults are the paper's.
+
+    Each field is a key of the YAML file, except `trainer`, which groups the keys of ESPnet's trainer.
+    """
 
     encoder: str = "beats"
     encoder_conf: dict[str, Any] = field(default_factory=dict)
@@ -142,15 +147,17 @@ class TrainConfig:
 
     @property
     def streams(self) -> tuple[Stream, ...]:
+        """The audio encoders with their settings: the one named, or those that `encoder: streams` lists."""
         return streams_of(self.encoder, self.encoder_conf)
 
     @property
     def init_params(self) -> list[InitParam]:
+        """The parsed entries of `init_param`."""
         return list(map(InitParam.parse, self.init_param))
 
     @property
     def loss_terms(self) -> list[LossTerm]:
-        """A weight of 0 drops a term."""
+        """The terms of the loss: the paper's, with `losses` laid over them. A weight of 0 drops a term."""
         paper = self.loss_conf
         weights = {"cross_entropy": 1.0} | ({"info_nce": paper.infonce_weight} if self.embedder else {}) | self.losses
         confs: dict[str, Conf] = {
@@ -162,38 +169,47 @@ class TrainConfig:
 
     @property
     def augmentation_confs(self) -> dict[str, Conf]:
-        """By name, in the order in which they act."""
+        """Each augmentation's settings by its name, in the order in which they act."""
         paper = {"specaug": asdict(self.specaug_conf)} if self.specaug else {}
         return merge(paper, {name: self.augmentations_conf.get(name, {}) for name in self.augmentations})
 
     @property
     def component_names(self) -> list[str]:
+        """The names of the config's encoders, fusion, postencoder, decoder and embedder."""
         encoders = (stream.encoder for stream in self.streams)
         return [name for name in (*encoders, self.fusion, self.postencoder, self.decoder, self.embedder) if name]
 
     @property
     def max_caption_tokens(self) -> float:
+        """The most tokens that the decoder takes in a caption, or infinity if it has no limit."""
         return self.decoder_conf.get("max_tokens") or math.inf
 
     @classmethod
     def own_keys(cls) -> list[str]:
+        """List the keys of a config that are not those of ESPnet's trainer."""
         return [f.name for f in fields(cls) if f.name != "trainer"]
 
     @classmethod
     def from_conf(cls, conf: Conf, where: str) -> Self:
-        known = [*cls.own_keys(), *TRAINER_KEYS]
+        """Validate a config, as read from YAML, and fill in the defaults.
+
+        Raises:
+            AacError: If a key is unknown or a value is bad. The message begins with `where`.
+        """
         for key in conf:
-            if key not in known:
-                raise AacError(f"{where}: unknown key {key!r}{closest(str(key), known)}")
+            if key not in CONFIG_KEYS:
+                raise AacError(f"{where}: unknown key {key!r}{closest(str(key), CONFIG_KEYS)}")
         trainer = TrainerOptions.from_conf({key: conf[key] for key in TRAINER_KEYS if key in conf}, where)
-        own = {key: conf[key] for key in cls.own_keys() if key in conf}
+        values = {key: conf[key] for key in cls.own_keys() if key in conf}
         # One name stands for a list, and a list for weights of 1.
-        for key in own.keys() & {"augmentations", "init_param", "losses", "own_start_token"}:
-            names = own[key] if isinstance(own[key], dict | list) else [own[key]] * (str(own[key]).lower() != "none")
-            own[key] = dict.fromkeys(map(str, names), 1) if key == "losses" and isinstance(names, list) else names
-        if own.get("feats_type") == EXTRACTED != own.get("encoder"):  # the features take that encoder's place
-            own |= {"encoder": EXTRACTED, "encoder_conf": {}}
-        config = build(cls, {"decoder_conf": {}} | own | {"trainer": trainer}, where)
+        for key in values.keys() & {"augmentations", "init_param", "losses", "own_start_token"}:
+            if not isinstance(values[key], dict | list):
+                values[key] = [] if str(values[key]).lower() == "none" else [values[key]]
+        if isinstance(values.get("losses"), list):
+            values["losses"] = dict.fromkeys(map(str, values["losses"]), 1)
+        if values.get("feats_type") == EXTRACTED != values.get("encoder"):  # the features take that encoder's place
+            values |= {"encoder": EXTRACTED, "encoder_conf": {}}
+        config = build(cls, {"decoder_conf": {}} | values | {"trainer": trainer}, where)
         if config.tokenizer == LEARNED_TOKENIZER:
             learned = build(TokenizerConf, config.tokenizer_conf, f"{where}: tokenizer_conf")
             config = replace(config, tokenizer_conf=asdict(learned))
@@ -202,7 +218,12 @@ class TrainConfig:
         return replace(config, decoder_conf=full_decoder_conf(config.decoder, config.decoder_conf, where))
 
     def architecture(self, streams: Sequence[int] = (Architecture.feature_size,), **sizes: int | None) -> Architecture:
-        """`sizes` are those that the pretrained parts decide, and `streams` those of a token's parts."""
+        """Describe the model that this config builds, given the sizes that its pretrained parts decide.
+
+        Args:
+            streams: The size of each encoder layer in a token.
+            **sizes: Further fields of `Architecture`, such as `vocab_size`.
+        """
         fusion = {"name": self.fusion, "conf": self.fusion_conf, "sizes": streams} if self.fusion else None
         given = {"feature_size": sum(streams), "fusion": fusion, **sizes}
         names = ("model_conf", "postencoder", "postencoder_conf", "decoder", "decoder_conf")
@@ -223,14 +244,23 @@ class TrainConfig:
             raise AacError(f"set_weights: {missing[0]!r} has no weight. Give one to each of {known}")
 
     def to_conf(self) -> Conf:
+        """Return the config as the plain mapping that `from_conf` reads."""
         conf = asdict(self)
         trainer = conf.pop("trainer")
         return conf | trainer
 
 
-def read_train_conf(path: Path, former: bool = False) -> Conf:
-    """With the default components named, so that choosing another one drops their `_conf`."""
+CONFIG_KEYS = [*TrainConfig.own_keys(), *TRAINER_KEYS]
+
+
+def read_train_conf(path: Path) -> Conf:
+    """Read a training YAML file into a mapping. It names the default components, so another one drops their `_conf`."""
     names = {
         kind: getattr(TrainConfig, kind) for kind in ("encoder", "postencoder", "decoder", "tokenizer", "embedder")
     }
-    return read_config(path, names | {kind: getattr(TrainerOptions, kind) for kind in ("optim", "scheduler")}, former)
+    return read_config(path, names | {kind: getattr(TrainerOptions, kind) for kind in ("optim", "scheduler")})
+
+
+def _full_name(name: str) -> str:
+    """Complete the short name of a model's part, such as `decoder`, to its name in a state dict."""
+    return name if name.partition(".")[0] in ("model", "encoder") else f"model.{name}"

@@ -1,4 +1,4 @@
-"""What ESPnet's trainer is given: examples, batches, augmentations, a loss, a schedule, and safe checkpoints."""
+"""Trains a captioning model with ESPnet's trainer: batches, augmentations, losses, the optimiser and checkpoints."""
 
 from espnet2_aac.registry import Registry
 

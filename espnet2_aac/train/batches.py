@@ -1,6 +1,6 @@
-"""Which clips go into which batch. ESPnet's samplers fix that for a whole run, and so the negatives too.
+"""Decides which clips go into which batch, anew in each epoch.
 
-Training sets that are drawn in given proportions, whatever their sizes.
+ESPnet's samplers fix the batches for a whole run, which would also fix InfoNCE's negatives.
 """
 
 import math
@@ -11,7 +11,7 @@ import numpy as np
 
 from espnet2_aac.errors import AacError, closest
 
-MIXUPS = "mixups"  # their name in set_weights, since that of their folder follows from their settings
+MIXUPS = "mixups"  # what a config calls the mix-ups, whose folder is named after their settings
 
 
 def check_set_weights(weights: Mapping[str, float], sets: Collection[str]) -> None:
@@ -26,13 +26,16 @@ def check_set_weights(weights: Mapping[str, float], sets: Collection[str]) -> No
 
 @dataclass(frozen=True)
 class Mixture:
-    """Each set is read in shuffled rounds that go on from epoch to epoch, so no clip returns before all have come."""
+    """Draws clips from several training sets in given proportions, whatever the sets' sizes.
+
+    Each set is read in shuffled rounds that go on from epoch to epoch, so no clip returns before all have come.
+    """
 
     sizes: Sequence[int]  # of the sets, whose clips are numbered one set after the other
     weights: Sequence[float]
 
     def draw(self, clips: int, seed: int, epoch: int) -> np.ndarray:
-        """An epoch's clips, shuffled."""
+        """Draw the indices of an epoch's clips, shuffled. Raise an `AacError` if a set would get none."""
         shares = np.cumsum([0, *self.weights]) / sum(self.weights)
         counts = np.diff(np.round(clips * shares).astype(int)).tolist()
         if not all(counts):
@@ -48,8 +51,11 @@ class Mixture:
 
 @dataclass(frozen=True)
 class EpochPlan:
-    """An epoch is a whole number of updates, each of `batch_size × accum_grad` clips or a few less,
-    however many devices share them. No batch has a single clip, which BatchNorm and InfoNCE cannot use."""
+    """Splits an epoch's clips into updates, and each update into batches for the devices.
+
+    An epoch is a whole number of updates. Each has `batch_size × accum_grad` clips or a few less, however many
+    devices share them. No batch has a single clip, which BatchNorm and InfoNCE cannot use.
+    """
 
     clips: int  # visited in an epoch
     batch_size: int
@@ -59,37 +65,36 @@ class EpochPlan:
 
     @property
     def accumulation(self) -> int:
-        """Batches per device and update."""
+        """The number of batches that each device accumulates for one update."""
         return math.ceil(self.accum_grad / self.devices)
 
     @property
     def updates(self) -> int:
-        batches = self.accumulation * self.devices
-        updates = math.ceil(self.clips / (self.batch_size * self.accum_grad))
-        if self.clips < 2 * batches or self.batch_size * self.accum_grad < 2 * batches:
+        """The number of updates in an epoch. It raises an `AacError` if a batch would have fewer than two clips."""
+        batches, per_update = self.accumulation * self.devices, min(self.clips, self.batch_size * self.accum_grad)
+        if per_update < 2 * batches:
             raise AacError(
-                f"an update's {min(self.clips, self.batch_size * self.accum_grad)} clips are too few for its "
-                f"{batches} batches of at least 2. Lower accum_grad or --ngpu, or add clips"
+                f"an update's {per_update} clips are too few for its {batches} batches of at least 2. "
+                "Lower accum_grad or --ngpu, or add clips"
             )
-        return min(updates, self.clips // (2 * batches))
+        return min(math.ceil(self.clips / per_update), self.clips // (2 * batches))
 
     def batches(self, available: int, seed: int, epoch: int, rank: int) -> list[np.ndarray]:
-        """One device's batches, as indices below `available`. An update has the same clips for any devices."""
-        updates = np.array_split(self._order(available, seed, epoch), self.updates)
+        """Return one device's batches of an epoch, as indices into the `available` clips."""
+        updates = np.array_split(self._draw(available, seed, epoch), self.updates)
         per_update = self.accumulation * self.devices
         return [batch for update in updates for batch in np.array_split(update, per_update)[rank :: self.devices]]
 
-    def _order(self, available: int, seed: int, epoch: int) -> np.ndarray:
+    def _draw(self, available: int, seed: int, epoch: int) -> np.ndarray:
+        """Draw the indices of an epoch's clips, in the order in which they are trained on."""
         if self.mixture:
             return self.mixture.draw(self.clips, seed, epoch)
-        rng = np.random.default_rng([seed, epoch])
-        return np.concatenate([rng.permutation(available) for _ in range(math.ceil(self.clips / available))])[
-            : self.clips
-        ]
+        rng, rounds = np.random.default_rng([seed, epoch]), math.ceil(self.clips / available)
+        return np.concatenate([rng.permutation(available) for _ in range(rounds)])[: self.clips]
 
 
 def validation_batches(clips: int, batch_size: int, devices: int, rank: int) -> list[np.ndarray]:
-    """Equally many on every device, since ESPnet stops all of them when one runs out."""
+    """Return one device's validation batches, as indices. All devices get equally many, as ESPnet's loop needs."""
     rounds = min(math.ceil(clips / (batch_size * devices)), clips // devices)
     if rounds == 0:
         raise AacError(f"{clips} validation clips are too few for {devices} devices")
