@@ -1,6 +1,6 @@
-"""Reward training as a loss term: self-critical policy gradients, with the mean of a clip's samples as the baseline."""
+"""Trains on a reward for whole captions: self-critical policy gradients, as one more loss term."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -19,10 +19,9 @@ from espnet2_aac.decode.hypothesis import TokenSequence
 from espnet2_aac.decode.sampling import sample
 from espnet2_aac.errors import AacError
 from espnet2_aac.metrics.cider import CiderD
-from espnet2_aac.metrics.phrases import Phrase, phrase_shares, phrases
+from espnet2_aac.metrics.phrases import phrase_shares, phrases
 from espnet2_aac.model.decoder import Decoder, Encoded
 from espnet2_aac.model.losses import Forward
-from espnet2_aac.model.precision import Arithmetic
 from espnet2_aac.pretrained import Asset
 from espnet2_aac.text_models.fluency import FluencyDetector, detector_asset
 from espnet2_aac.train.objective import Corpus
@@ -30,10 +29,11 @@ from espnet2_aac.train.objective import Corpus
 
 @settings
 class RewardConf:
-    samples: Annotated[int, Field(ge=2)] = 5  # a clip; each is judged against their mean
+    """Holds the settings in `losses_conf.reward`: how captions are sampled, and the weights of the reward's parts."""
+
+    samples: Annotated[int, Field(ge=2)] = 5  # for each clip
     temperature: PositiveFloat = 0.7
     max_length: Annotated[int, Field(gt=5)] = 30  # in tokens
-    # The weights of the reward's parts.
     cider_d: NonNegativeFloat = 1.0
     similarity: NonNegativeFloat = 0.0
     fluency: NonNegativeFloat = 0.0
@@ -45,60 +45,70 @@ class RewardConf:
 
 
 class Reward:
-    """Its value is minus the samples' mean reward, and its gradient is the policy gradient, as a mean over tokens."""
+    """A loss term that samples captions and makes those likelier whose reward beats the mean of their clip's samples.
+
+    Its value is minus the mean reward, and its gradient is the policy gradient, as a mean over tokens. Its settings
+    are those of `RewardConf`.
+    """
 
     def __init__(self, **conf: Any) -> None:
         self._conf = build(RewardConf, conf, "losses_conf of 'reward'")
 
-    @staticmethod
-    def assets(conf: Conf) -> list[Asset]:
-        own = build(RewardConf, conf, "losses_conf of 'reward'")
-        return [detector_asset(own.fluency_detector)] if own.fluency else []
+    @classmethod
+    def assets(cls, conf: Conf) -> list[Asset]:
+        """List what has to be downloaded for these settings: the fluency detector, if fluency is rewarded."""
+        checked = cls(**conf)._conf
+        return [detector_asset(checked.fluency_detector)] if checked.fluency else []
 
     def prepare(self, corpus: Corpus) -> None:
-        self._tokenizer, self._judge = corpus.tokenizer, Judge(self._conf, corpus)
+        """Count the training captions' n-grams and load the models that the reward needs."""
+        self._tokenizer, self._score = corpus.tokenizer, RewardScorer(self._conf, corpus)
 
     def __call__(self, forward: Forward) -> Tensor:
+        """Sample captions for a batch, score them, and return the loss."""
         decoder, encoded, conf = forward.model.decoder, forward.encoded, self._conf
-        drawn = self._draw(decoder, encoded)
-        texts = [[normalize_caption(self._tokenizer.decode(s.tokens)) for s in own] for own in drawn]
-        shares = [np.array([sequence.count / conf.samples for sequence in own]) for own in drawn]
-        rewards = self._judge(texts, shares, forward.references)
+        # The detector and the embedder hand their results to NumPy, which has no bf16.
+        with torch.no_grad(), torch.autocast(encoded.memory.device.type, enabled=False):
+            drawn = self._sample(decoder, encoded)
+            texts = [[normalize_caption(self._tokenizer.decode(s.tokens)) for s in samples] for samples in drawn]
+            shares = [np.array([sequence.count / conf.samples for sequence in samples]) for samples in drawn]
+            rewards = self._score(texts, shares, forward.references)
         means = [share @ reward for share, reward in zip(shares, rewards, strict=True)]
         value = torch.tensor(-np.mean(means), dtype=torch.float32, device=encoded.memory.device)
         if not torch.is_grad_enabled():
             return value
 
-        tokens = [torch.tensor(sequence.tokens) for own in drawn for sequence in own]
+        tokens = [torch.tensor(sequence.tokens) for samples in drawn for sequence in samples]
         lengths = torch.tensor(list(map(len, tokens)))
-        clips = torch.tensor([clip for clip, own in enumerate(drawn) for _ in own], device=value.device)
+        clips = torch.tensor([clip for clip, samples in enumerate(drawn) for _ in samples], device=value.device)
         padded = pad_sequence(tokens, batch_first=True, padding_value=decoder.vocabulary.pad_id).to(value.device)
-        logits, targets = decoder.teacher_force(
-            encoded.memory[clips], encoded.lengths[clips], padded, lengths.to(value.device)
-        )
+        memory, memory_lengths = encoded.memory[clips], encoded.lengths[clips]
+        logits, targets = decoder.teacher_force(memory, memory_lengths, padded, lengths.to(value.device))
         advantages = np.concatenate([s * (r - mean) for s, r, mean in zip(shares, rewards, means, strict=True)])
         weights = torch.tensor(advantages / (np.concatenate(shares) @ lengths.numpy())).repeat_interleave(lengths)
-        surprise = F.cross_entropy(logits.float() / conf.temperature, targets, reduction="none")
-        surrogate = (surprise * weights.to(surprise)).sum()
+        token_losses = F.cross_entropy(logits.float() / conf.temperature, targets, reduction="none")
+        surrogate = (token_losses * weights.to(token_losses)).sum()
         return value + (surrogate - surrogate.detach())
 
-    def _draw(self, decoder: Decoder, encoded: Encoded) -> list[list[TokenSequence]]:
-        """Without dropout, as in decoding. A clip's equal samples come as one, with their count."""
-        own, memory = self._conf, encoded.memory.detach().float()
-        longest = min(own.max_length, decoder.max_tokens or own.max_length)
-        conf = SampleConf(candidates=own.samples, temperature=own.temperature, top_p=1.0, max_length=longest)
-        seeds, was_training = torch.randint(2**62, (len(memory),)).tolist(), decoder.training
-        arithmetic = Arithmetic("fp32", memory.device.type, packs=False)
-        decoder.eval()
-        try:
-            with torch.no_grad(), torch.autocast(memory.device.type, enabled=False), arithmetic:
-                return sample(decoder.start(Encoded(memory, encoded.lengths, None)), conf, seeds)
-        finally:
-            decoder.train(was_training)
+    def _sample(self, decoder: Decoder, encoded: Encoded) -> list[list[TokenSequence]]:
+        """Sample captions for each clip without dropout, as decoding does. Equal ones are merged and counted."""
+        conf = self._conf
+        longest = min(conf.max_length, decoder.max_tokens or conf.max_length)
+        sampling = SampleConf(candidates=conf.samples, temperature=conf.temperature, top_p=1.0, max_length=longest)
+        seeds = torch.randint(2**62, (len(encoded.memory),)).tolist()
+        in_training = [module for module in decoder.modules() if module.training]  # frozen ones are not
+        drawn = sample(decoder.eval().start(Encoded(encoded.memory.float(), encoded.lengths, None)), sampling, seeds)
+        for module in in_training:
+            module.training = True
+        return drawn
 
 
-class Judge:
-    """The reward of each sample of a batch."""
+class RewardScorer:
+    """Computes the reward of sampled captions: CIDEr-D, similarity and fluency, less a penalty for stock phrases.
+
+    Raises:
+        AacError: If similarity is rewarded and the config has no embedder.
+    """
 
     def __init__(self, conf: RewardConf, corpus: Corpus) -> None:
         self._conf, self._embeddings = conf, corpus.embeddings
@@ -111,47 +121,50 @@ class Judge:
         if conf.fluency:
             self._is_fluent = FluencyDetector(conf.fluency_detector, corpus.device)
         if conf.stock_phrases:
-            self._usual = phrase_shares(text for texts in corpus.references for text in texts)
+            self._in_references = phrase_shares(text for texts in corpus.references for text in texts)
 
     def __call__(
         self, texts: Sequence[Sequence[str]], shares: Sequence[np.ndarray], references: Sequence[Sequence[str]]
     ) -> list[np.ndarray]:
-        """By clip: its normalised `texts`, the share of its samples that each stands for, and its references."""
-        conf, flat = self._conf, [text for own in texts for text in own]
+        """Return the rewards of each clip's sampled captions.
+
+        Args:
+            texts: Each clip's distinct, normalised samples.
+            shares: For each of them, the share of its clip's samples that it stands for.
+            references: Each clip's reference captions.
+        """
+        conf, flat = self._conf, [text for samples in texts for text in samples]
         total = np.zeros(len(flat))
         if conf.cider_d:
             total += conf.cider_d * np.concatenate(list(map(self._cider.scores, texts, references)))
         if conf.similarity:
-            centres = [_unit([self._embeddings[normalize_caption(t)] for t in own]).mean(axis=0) for own in references]
-            cosines = _unit(self._embed(flat)) * np.repeat(centres, list(map(len, texts)), axis=0)
-            total += conf.similarity * cosines.sum(axis=1)
+            vectors = [[self._embeddings[normalize_caption(text)] for text in captions] for captions in references]
+            centres = np.repeat([_unit_rows(rows).mean(axis=0) for rows in vectors], list(map(len, texts)), axis=0)
+            total += conf.similarity * (_unit_rows(self._embed(flat)) * centres).sum(axis=1)
         if conf.fluency:
             total += conf.fluency * np.array(self._is_fluent(flat))
         if conf.stock_phrases:
-            total -= conf.stock_phrases * np.array(self._overuse(texts, shares))
+            total -= conf.stock_phrases * np.array(self._stock_phrase_penalties(texts, shares))
         return np.split(total, np.cumsum(list(map(len, texts)))[:-1])
 
-    def _overuse(self, texts: Sequence[Sequence[str]], shares: Sequence[np.ndarray]) -> list[float]:
-        """For each text, summed over its 3-grams: how much larger a share of samples holds one than of references.
+    def _stock_phrase_penalties(self, texts: Sequence[Sequence[str]], shares: Sequence[np.ndarray]) -> list[float]:
+        """Penalise each caption for its 3-grams that the model's samples use more often than the references do.
 
-        So a phrase costs nothing until the model says it more often than people do. The samples are those of the
-        batch's other clips, which needs no state to resume or to share between devices.
+        A 3-gram costs the share of samples that hold it, less the share of references that do, if that is above 0.
+        The samples are those of the batch's other clips, so there is no state to resume or to share between devices.
         """
-        found = [list(map(phrases, own)) for own in texts]
-        by_clip: list[dict[Phrase, float]] = [defaultdict(float) for _ in texts]
-        in_batch: dict[Phrase, float] = defaultdict(float)
-        for used, own, own_shares in zip(by_clip, found, shares, strict=True):
-            for held, share in zip(own, own_shares.tolist(), strict=True):
-                for phrase in held:
-                    used[phrase] += share
-                    in_batch[phrase] += share
-        others = max(1, len(texts) - 1)
+        by_clip: list[Counter[Any]] = [Counter() for _ in texts]
+        for in_clip, samples, sample_shares in zip(by_clip, texts, shares, strict=True):
+            for text, share in zip(samples, sample_shares.tolist(), strict=True):
+                in_clip.update(dict.fromkeys(phrases(text), share))
+        in_batch, others, usual = sum(by_clip, Counter[Any]()), max(1, len(texts) - 1), self._in_references
         return [
-            sum(max(0.0, (in_batch[phrase] - used[phrase]) / others - self._usual.get(phrase, 0.0)) for phrase in held)
-            for used, own in zip(by_clip, found, strict=True)
-            for held in own
+            sum(max(0.0, (in_batch[gram] - in_clip[gram]) / others - usual.get(gram, 0.0)) for gram in phrases(text))
+            for in_clip, samples in zip(by_clip, texts, strict=True)
+            for text in samples
         ]
 
 
-def _unit(vectors: Any) -> np.ndarray:
+def _unit_rows(vectors: Any) -> np.ndarray:
+    """Scale each row of a matrix to length 1."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
