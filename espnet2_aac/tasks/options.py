@@ -1,113 +1,82 @@
-"""Our options on ESPnet's parser, and the check of what was parsed."""
+"""Parses the options of `aac_train`, and lays them over its config file as a recipe does with `--aac_args`."""
 
 import argparse
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from espnet2.train.class_choices import ClassChoices
-from espnet2.utils.nested_dict_action import NestedDictAction
-from espnet2.utils.types import int_or_none, str2bool, str_or_none
+from pydantic import TypeAdapter
 
-from espnet2_aac.config.trainer import TRAINER_KEYS
-from espnet2_aac.config.training import TrainConfig, read_train_conf
-from espnet2_aac.dumps.workspace import Workspace
-from espnet2_aac.encoders import ENCODERS
+from espnet2_aac.config import merge, parse_overrides
+from espnet2_aac.config.training import CONFIG_KEYS, TrainConfig, read_train_conf
 from espnet2_aac.errors import AacError
-from espnet2_aac.mixup.directory import is_mixup_dir, read_source_set
-from espnet2_aac.model import FUSIONS, POSTENCODERS
-from espnet2_aac.registry import Registry
-from espnet2_aac.text_models import EMBEDDERS
-from espnet2_aac.train.run import TrainingRun
 
-# What a run is started with, beside its config. Any other option of ESPnet's would have no effect here.
-_RUN_OPTIONS = (
-    "config", "print_config", "required", "dry_run", "log_level", "output_dir", "resume", "ngpu", "local_rank",
-    "multiprocessing_distributed", "workdir", "train_set", "valid_set", "pretrained_model", "left_out",
-)  # fmt: skip
-
-
-class OpenChoices(ClassChoices):
-    """ESPnet's table of classes, opened to entry points and `package.module:Class`."""
-
-    def __init__(self, registry: Registry, default: str | None) -> None:
-        super().__init__(registry.kind, {}, default=default)
-        self._registry = registry
-
-    def get_class(self, name: str | None) -> type | None:
-        return None if name is None else self._registry.get_class(name)
-
-    def add_arguments(self, parser: Any) -> None:
-        known = ", ".join(self._registry.table())
-        parser.add_argument(f"--{self.name}", type=str_or_none, default=self.default, help=f"{known}, or module:Class")
-        parser.add_argument(f"--{self.name}_conf", action=NestedDictAction, default={}, help="Its arguments")
+# The options that are no keys of a training config, each with its type and help. Those not given have ESPnet's default.
+_RUN_OPTIONS: dict[str, tuple[type, str]] = {
+    "output_dir": (str, "folder to write the checkpoints to (required)"),
+    "workdir": (str, "folder that holds a recipe's data/ and dump/ (default: the current one)"),
+    "train_set": (list, "names of the data directories to train on, dumped by stages 3 to 7 (required)"),
+    "valid_set": (str, "name of the data directory to validate on (required)"),
+    "pretrained_model": (str, "trained model to start from, which must fit the config"),
+    "left_out": (str, "file in which stage 4 listed the clips not to train on"),
+    "resume": (bool, "continue from the checkpoint in --output_dir, if there is one (default: false)"),
+    "dry_run": (bool, "build the model and the optimiser, but do not train (default: false)"),
+    "log_level": (str, "least severe kind of ESPnet's log messages to print (default: INFO)"),
+    "ngpu": (int, "number of GPUs to train on (default: 0, which uses the CPU)"),
+    "local_rank": (int, "index of this process's GPU, if a launcher starts one process for each GPU"),
+    "dist_backend": (str, "library through which distributed processes communicate: nccl (default) or gloo"),
+    "dist_init_method": (str, "URL at which distributed processes find each other (default: env://)"),
+    "dist_world_size": (int, "number of distributed processes, or of machines if --ngpu is above 1"),
+    "dist_rank": (int, "index of this process among the --dist_world_size"),
+    "dist_master_addr": (str, "address of the machine that runs the first distributed process"),
+    "dist_master_port": (int, "port on which the first distributed process listens"),
+    "dist_launcher": (str, "read the number of processes and this one's index from this launcher, such as slurm"),
+}
 
 
-CHOICES = [
-    OpenChoices(ENCODERS, TrainConfig.encoder),
-    OpenChoices(FUSIONS, TrainConfig.fusion),
-    OpenChoices(POSTENCODERS, TrainConfig.postencoder),
-    OpenChoices(EMBEDDERS, TrainConfig.embedder),
-]
+def build_parser() -> argparse.ArgumentParser:
+    """Build the command-line parser of `aac_train`. What it parses holds only the options that were given."""
+    keys = " ".join(f"--{key}" for key in CONFIG_KEYS)
+    parser = argparse.ArgumentParser(
+        prog="python -m espnet2_aac.bin.aac_train",
+        description="Train a captioning model for one phase, on data that a recipe has dumped.",
+        epilog=f"Each key of the config is an option too, as in --max_epoch 5 --optim_conf lr=1e-4. They are: {keys}",
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument("--config", "-c", help="YAML file with the settings of the model and of training")
+    parser.add_argument("--print_config", action="store_true", help="print the full config with its defaults, and exit")
+    for name, (kind, text) in _RUN_OPTIONS.items():
+        forms: dict[type, Any] = {list: {"nargs": "+"}, bool: {"type": true_or_false}}
+        parser.add_argument(f"--{name}", help=text, **forms.get(kind, {"type": kind}))
+    for key in CONFIG_KEYS:
+        parser.add_argument(f"--{key}", nargs="+", action="append", help=argparse.SUPPRESS)
+    return parser
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("Audio captioning (see docs/configuration.md)")
-    group.add_argument("--workdir", default=".", help="The folder that holds data/ and dump/")
-    group.add_argument("--train_set", nargs="+", help="Names of data directories, dumped by stages 3 to 7")
-    group.add_argument("--valid_set", help="The name of a data directory")
-    group.add_argument("--pretrained_model", type=str_or_none, help="A model to start from, loaded strictly")
-    group.add_argument("--start_from", type=str_or_none, help="Its checkpoint, such as valid.acc.ave.pth")
-    group.add_argument("--left_out", type=str_or_none, help="Stage 4's list of clips not to train on")
-    for choices in CHOICES:
-        choices.add_arguments(group)
-    defaults = TrainConfig().to_conf()
-    types: dict[type, Any] = {bool: str2bool, int: int, str: str, type(None): int_or_none}
-    kinds: dict[type, Any] = {dict: {"action": NestedDictAction}, list: {"nargs": "*"}}
-    for key in TrainConfig.own_keys():
-        if not key.startswith(("encoder", "fusion", "postencoder", "embedder", "init_param")):
-            kind = kinds.get(type(defaults[key])) or {"type": types[type(defaults[key])]}
-            group.add_argument(f"--{key}", **kind, help="See the docs")
-    parser.set_defaults(**defaults, num_att_plot=0, required=["output_dir", "train_set", "valid_set"])
-    for action in parser._actions:
-        if not _has_effect(action.dest) and action.dest != "help":
-            action.help = argparse.SUPPRESS
+def true_or_false(word: str) -> bool:
+    """Read a Boolean option's value, in any of the spellings that ESPnet takes."""
+    return TypeAdapter(bool).validate_python(word)
 
 
-def _has_effect(key: str) -> bool:
-    return key in (*_RUN_OPTIONS, *TrainConfig.own_keys(), *TRAINER_KEYS) or key.startswith("dist_")
-
-
-def parse_arguments(parser: argparse.ArgumentParser, words: list[str] | None) -> argparse.Namespace:
-    """As ESPnet's parser does, but with our reader for the config file, and refusing what would be ignored."""
-    untouched = vars(parser.parse_args([]))
-    args, _ = argparse.ArgumentParser.parse_known_args(parser, words)
-    if args.config is not None:
-        conf = read_train_conf(Path(args.config))
-        run = {key: conf.pop(key) for key in _RUN_OPTIONS if key in conf}
-        parser.set_defaults(**run, **TrainConfig.from_conf(conf, args.config).to_conf())
-    args, unknown = argparse.ArgumentParser.parse_known_args(parser, words)
+def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
+    """Parse the command line of `aac_train`, and raise an `AacError` for any option that it does not have."""
+    args, unknown = build_parser().parse_known_args(words)
     if unknown:
-        raise AacError(f"unknown arguments: {' '.join(unknown)}")
-    for key, value in vars(args).items():
-        if not _has_effect(key) and value != untouched[key]:
-            raise AacError(f"ESPnet's option --{key} has no effect in this task")
+        raise AacError(f"unknown arguments: {shlex.join(unknown)}. ESPnet's other options have no effect in this task")
     return args
 
 
-def run_of(args: argparse.Namespace) -> TrainingRun:
-    if missing := [f"--{name}" for name in args.required if getattr(args, name) is None]:
-        raise AacError(f"these options are required: {', '.join(missing)}")
-    root, config, start = Path(args.workdir), config_of(args), args.pretrained_model
-    if config.trainer.start_from and not start:
-        raise AacError("start_from names a checkpoint of --pretrained_model, which is not given")
-    folders = [root / "data" / name for name in args.train_set]
-    recorded = list(dict.fromkeys(read_source_set(path) if is_mixup_dir(path) else path.name for path in folders))
-    # Stage 3 has judged how many of their clips may be bad.
-    tolerant = {name: 1.0 for name in args.train_set if name != args.valid_set}
-    workspace = Workspace(root, config, recorded, start or "", tolerant, args.left_out and Path(args.left_out))
-    return TrainingRun(Path(args.output_dir), workspace, config, args.train_set, args.valid_set, start)
+def read_settings(args: argparse.Namespace) -> tuple[TrainConfig, dict[str, Any]]:
+    """Lay the parsed options over the config file, and return the training config and the run's other options.
 
-
-def config_of(args: argparse.Namespace) -> TrainConfig:
-    keys = [*TrainConfig.own_keys(), *TRAINER_KEYS]
-    return TrainConfig.from_conf({key: getattr(args, key) for key in keys}, args.config or "the options")
+    Raises:
+        AacError: If the file or an option has an unknown key or a bad value.
+    """
+    given = vars(args)
+    conf = read_train_conf(Path(args.config)) if "config" in given else {}
+    run_options = {key: conf.pop(key) for key in _RUN_OPTIONS if key in conf}
+    run_options |= {key: given[key] for key in _RUN_OPTIONS if key in given}
+    words = [word for key in CONFIG_KEYS for values in given.get(key, ()) for word in (f"--{key}", *values)]
+    conf = merge(conf, parse_overrides(shlex.join(words), "the options", free_text=["tokenizer"]))
+    return TrainConfig.from_conf(conf, given.get("config", "the options")), run_options

@@ -1,7 +1,4 @@
-"""Batches for ESPnet's trainer, read ahead of the step that needs them.
-
-From examples to the tensors of a batch.
-"""
+"""Reads examples, tokenises their captions and pads them into batches, ahead of the step that needs them."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,58 +14,18 @@ from torch import Tensor
 from espnet2_aac.data.captions import normalize_caption
 from espnet2_aac.model_io.tokenizer import CaptionTokenizer
 from espnet2_aac.train.batches import EpochPlan, validation_batches
-from espnet2_aac.train.examples import Example
+from espnet2_aac.train.run import Example
 
-type Item = tuple[str, dict[str, Any]]
-type Batch = tuple[list[str], dict[str, Any]]
-
-
-def preprocess(
-    tokenizer: CaptionTokenizer, embeddings: Mapping[str, np.ndarray] | None, _uid: str, data: dict[str, Any]
-) -> dict[str, Any]:
-    """Captions become tokens. The InfoNCE target is the embedding of the first, the drawn one in training."""
-    processed = {"speech": data["speech"], "text": [tokenizer.encode(caption) for caption in data["text"]]}
-    processed |= {"references": data["references"], "start": data["start"]}
-    if embeddings is not None:
-        processed["embedding"] = embeddings[normalize_caption(data["text"][0])]
-    return processed
-
-
-def collate(pad_id: int, items: Sequence[Item]) -> Batch:
-    """`text` (C, L) holds every caption of the batch, and `text_clip` (C,) the clip of each."""
-    speech, speech_lengths = _pad([data["speech"] for _, data in items], 0)
-    text, text_lengths = _pad([np.array(text, np.int64) for _, data in items for text in data["text"]], pad_id)
-    batch: dict[str, Any] = {
-        "speech": speech,
-        "speech_lengths": speech_lengths,
-        "text": text,
-        "text_lengths": text_lengths,
-        "text_clip": torch.tensor([clip for clip, (_, data) in enumerate(items) for _ in data["text"]]),
-        "references": [data["references"] for _, data in items],
-    }
-    if items[0][1].get("start") is not None:
-        batch["starts"] = torch.tensor([data["start"] for _, data in items for _ in data["text"]])
-    if "embedding" in items[0][1]:
-        batch["embedding"] = torch.from_numpy(np.stack([data["embedding"] for _, data in items]))
-    return [uid for uid, _ in items], batch
-
-
-def _pad(rows: Sequence[np.ndarray], value: int) -> tuple[Tensor, Tensor]:
-    """In NumPy: PyTorch would give each of the loader's threads an OpenMP team. With more threads than cores, the
-    trainer's own team sleeps between operators, and a second core gains nothing."""
-    lengths = list(map(len, rows))
-    padded = np.full((len(rows), max(lengths), *rows[0].shape[1:]), value, rows[0].dtype)
-    for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
-    return torch.from_numpy(padded), torch.tensor(lengths)
+type Item = tuple[str, dict[str, Any]]  # a clip's id and its data
+type Batch = tuple[list[str], dict[str, Any]]  # the clips' ids, and the arguments of the model's `forward`
 
 
 @dataclass(frozen=True)
 class Loader(AbsIterFactory):
-    """Every random choice follows from the seed, the epoch and the clip, so a resumed run draws the same.
+    """Yields each epoch's batches to ESPnet's trainer, reading ahead in threads.
 
-    Its workers are threads: reading and decompressing release the GIL, and a batch of 100 MB need not be
-    copied between processes.
+    Every random choice follows from the seed, the epoch and the clip, so a resumed run draws the same. Threads beat
+    processes here: reading and decompressing release the GIL, and a batch of 100 MB need not be copied.
     """
 
     examples: Sequence[Example]
@@ -82,24 +39,21 @@ class Loader(AbsIterFactory):
     gpu: int | None = None  # for which batches are pinned
 
     def build_iter(self, epoch: int, shuffle: bool | None = None) -> Iterator[Batch]:
-        plan = self.plan
+        """Yield this rank's batches of an epoch. Training batches are always shuffled, and validation ones never."""
         if self.train:
-            batches = plan.batches(len(self.examples), self.seed, epoch, self.rank)
+            batches = self.plan.batches(len(self.examples), self.seed, epoch, self.rank)
         else:
-            batches = validation_batches(len(self.examples), plan.batch_size, plan.devices, self.rank)
-        return self._read_ahead(batches, epoch)
-
-    def _read_ahead(self, batches: list[np.ndarray], epoch: int) -> Iterator[Batch]:
+            batches = validation_batches(len(self.examples), self.plan.batch_size, self.plan.devices, self.rank)
         ready: deque[Future[Batch]] = deque()
         with ThreadPoolExecutor(max(1, self.workers)) as pool:
             for indices in batches:
-                ready.append(pool.submit(self._read, indices, epoch))
+                ready.append(pool.submit(self._read_batch, indices, epoch))
                 if len(ready) > self.workers:
                     yield ready.popleft().result()
-            while ready:
-                yield ready.popleft().result()
+            yield from (batch.result() for batch in ready)
 
-    def _read(self, indices: np.ndarray, epoch: int) -> Batch:
+    def _read_batch(self, indices: np.ndarray, epoch: int) -> Batch:
+        """Read the examples at these indices and collate them into one batch."""
         items = []
         for index in indices:
             example = self.examples[index]
@@ -109,4 +63,44 @@ class Loader(AbsIterFactory):
         if self.gpu is None:
             return ids, batch
         with torch.cuda.device(self.gpu):  # a new thread would start a context on the first GPU
-            return ids, {key: own.pin_memory() if torch.is_tensor(own) else own for key, own in batch.items()}
+            return ids, {key: value.pin_memory() if torch.is_tensor(value) else value for key, value in batch.items()}
+
+
+def preprocess(
+    tokenizer: CaptionTokenizer, embeddings: Mapping[str, np.ndarray] | None, _uid: str, data: dict[str, Any]
+) -> dict[str, Any]:
+    """Tokenise one example's captions, and add the first one's embedding as the target of InfoNCE."""
+    processed = data | {"text": [tokenizer.encode(caption) for caption in data["text"]]}
+    if embeddings is not None:
+        processed["embedding"] = embeddings[normalize_caption(data["text"][0])]
+    return processed
+
+
+def collate(pad_id: int, items: Sequence[Item]) -> Batch:
+    """Pad B preprocessed examples, which have C captions in all, into one batch.
+
+    Returns:
+        The clips' ids, and these entries. `speech` (B, ...) holds waveforms or features, and `text` (C, L) tokens,
+        each with its `_lengths`. `text_clip` (C,) is the clip of each caption. `references`, `set_names` and, with
+        an embedder, `embedding` (B, E) have an entry for each clip.
+    """
+    clips = [data for _, data in items]
+    batch: dict[str, Any] = {key: [clip[key] for clip in clips] for key in ("references", "set_names")}
+    batch["speech"], batch["speech_lengths"] = _pad([clip["speech"] for clip in clips], 0)
+    batch["text"], batch["text_lengths"] = _pad([np.array(t, np.int64) for clip in clips for t in clip["text"]], pad_id)
+    batch["text_clip"] = torch.tensor([index for index, clip in enumerate(clips) for _ in clip["text"]])
+    if "embedding" in clips[0]:
+        batch["embedding"] = torch.from_numpy(np.stack([clip["embedding"] for clip in clips]))
+    return [uid for uid, _ in items], batch
+
+
+def _pad(rows: Sequence[np.ndarray], value: int) -> tuple[Tensor, Tensor]:
+    """Pad arrays with `value` to one length, and return them as a tensor with their lengths.
+
+    It uses NumPy, since PyTorch would start an OpenMP team in each of the loader's threads and slow the trainer's.
+    """
+    lengths = list(map(len, rows))
+    padded = np.full((len(rows), max(lengths), *rows[0].shape[1:]), value, rows[0].dtype)
+    for target, row in zip(padded, rows, strict=True):
+        target[: len(row)] = row
+    return torch.from_numpy(padded), torch.tensor(lengths)

@@ -1,4 +1,4 @@
-"""How far a training is. Its job stores that, and whoever started the job shows it, on whatever machine."""
+"""Tracks and shows how far a training run is. The job stores its progress, and the command that started it shows it."""
 
 import shutil
 import sys
@@ -19,94 +19,108 @@ _SHOWN = {"loss": "loss {:.3f}", "acc": "accuracy {:.1%}", "cider_d": "CIDEr-D {
 
 
 @dataclass(frozen=True)
-class Moment:
+class EpochStatus:
+    """Describes how far one epoch is, with its loss and the time left. As a string, it is a line of progress."""
+
     epoch: int
     max_epoch: int
-    share: float  # of the epoch's batches
+    share: float  # of the epoch's batches that are done
     loss: float  # the epoch's mean so far
     seconds_left: float  # of the phase, if no patience ends it early
-    valid: dict[str, float] = field(default_factory=dict)  # once the epoch has been validated
+    valid: dict[str, float] = field(default_factory=dict)  # the statistics, once the epoch has been validated
 
     def __str__(self) -> str:
-        where = "" if self.valid else ", validating" if self.share == 1 else f", {self.share:.0%}"
-        valid = ", ".join(form.format(self.valid[name]) for name, form in _SHOWN.items() if name in self.valid)
-        parts = [f"loss {self.loss:.3f}", *[f"validation {valid}"] * bool(valid)]
-        parts += [f"{timedelta(seconds=round(self.seconds_left))} left"] * (self.seconds_left > 0)
-        return f"epoch {self.epoch}/{self.max_epoch}{where}: {'; '.join(parts)}"
+        if self.valid:
+            valid = ", ".join(form.format(self.valid[name]) for name, form in _SHOWN.items() if name in self.valid)
+            state = f": loss {self.loss:.3f}; validation {valid}"
+        else:
+            state = f", {'validating' if self.share == 1 else format(self.share, '.0%')}: loss {self.loss:.3f}"
+        left = f"; {timedelta(seconds=round(self.seconds_left))} left" if self.seconds_left > 0 else ""
+        return f"epoch {self.epoch}/{self.max_epoch}{state}{left}"
 
 
-type Progress = Sequence[Moment]  # since the job began: the end of each epoch, and then the present
+type Progress = Sequence[EpochStatus]  # each epoch that the job has finished, and then the running one
 
 
 def save_progress(folder: Path, progress: Progress) -> None:
+    """Store a job's progress in its training folder."""
     formats.save("training", folder / PROGRESS_FILE, {"moments": list(map(asdict, progress))})
 
 
 def read_progress(folder: Path) -> Progress:
+    """Read the progress that a job stored in its training folder. It is empty if there is none."""
     try:
         stored = formats.load_if_whole("training", folder / PROGRESS_FILE)
-    except OSError:  # NFS, while the file is replaced. The next look will find it
+    except OSError:  # NFS fails while the file is being replaced. The next read will find it
         return []
-    return [Moment(**moment) for moment in stored["moments"]] if stored else []
+    return [EpochStatus(**status) for status in stored["moments"]] if stored else []
 
 
-class Tracker:
-    """In the job. It tells its `listeners` about once a second, and after each epoch."""
+class ProgressTracker:
+    """Measures a training run's progress, and reports it about once a second and after each epoch.
 
-    def __init__(self, max_epoch: int, batches: int, listeners: Sequence[Callable[[Progress], None]]) -> None:
-        self._max_epoch, self._batches, self._listeners = max_epoch, batches, listeners
-        self._finished: list[Moment] = []
-        self._began, self._told, self._done = time.monotonic(), 0.0, 0
+    Args:
+        max_epoch: The run's last epoch.
+        batches: The number of batches in an epoch.
+        report: Is called with the progress, unless it is None.
+    """
 
-    def passing[T](self, batches: Iterable[T], epoch: int, loss: Callable[[], float]) -> Iterator[T]:
+    def __init__(self, max_epoch: int, batches: int, report: Callable[[Progress], None] | None) -> None:
+        self._max_epoch, self._batches, self._report = max_epoch, batches, report or (lambda _: None)
+        self._finished: list[EpochStatus] = []
+        self._began, self._reported, self._done = time.monotonic(), 0.0, 0
+
+    def track[T](self, batches: Iterable[T], epoch: int, mean_loss: Callable[[], float]) -> Iterator[T]:
+        """Yield an epoch's batches unchanged, reporting the progress between them."""
         if not self._done:
             self._began = time.monotonic()
         for done, batch in enumerate(batches, 1):
             yield batch
             self._done += 1
-            if done == self._batches or time.monotonic() - self._told >= _UPDATE_SECONDS:
-                share = done / self._batches
-                self._now = Moment(epoch, self._max_epoch, share, loss(), self._seconds_left(epoch - 1 + share))
-                self._tell([*self._finished, self._now])
+            if done == self._batches or time.monotonic() - self._reported >= _UPDATE_SECONDS:
+                share, self._reported = done / self._batches, time.monotonic()
+                seconds_left = self._seconds_left(epoch - 1 + share)
+                self._status = EpochStatus(epoch, self._max_epoch, share, mean_loss(), seconds_left)
+                self._report([*self._finished, self._status])
 
-    def validated(self, statistics: Mapping[str, float]) -> None:
+    def end_epoch(self, statistics: Mapping[str, float]) -> None:
+        """Report that the epoch has finished, with these validation statistics."""
         valid = {name: statistics[name] for name in _SHOWN if name in statistics}
-        self._finished.append(replace(self._now, valid=valid, seconds_left=self._seconds_left(self._now.epoch)))
-        self._tell(self._finished)
+        self._finished.append(replace(self._status, valid=valid, seconds_left=self._seconds_left(self._status.epoch)))
+        self._report(self._finished)
 
     def _seconds_left(self, epochs_done: float) -> float:
+        """Estimate the time to the last epoch from the mean time of the batches so far."""
         return (time.monotonic() - self._began) / self._done * self._batches * (self._max_epoch - epochs_done)
-
-    def _tell(self, progress: Progress) -> None:
-        self._told = time.monotonic()
-        for listener in self._listeners:
-            listener(progress)
 
 
 class Display:
-    """A line for each epoch. A terminal also has one that moves."""
+    """Prints training progress: a line for each finished epoch, and on a terminal one that updates in place."""
 
     def __init__(self, stream: TextIO | None = None) -> None:
         self._stream, self._epoch, self._printed = stream or sys.stderr, 0, time.monotonic()
 
     def __call__(self, progress: Progress) -> None:
-        for moment in progress:
-            if moment.epoch <= self._epoch:
+        """Print whatever in `progress` has not been printed yet."""
+        for status in progress:
+            if status.epoch <= self._epoch:
                 continue
-            if moment.valid:
-                self._epoch = moment.epoch
-                self._print(moment)
+            if status.valid:
+                self._epoch = status.epoch
+                self._print(status)
             elif self._stream.isatty():
-                line = f"    {moment}"[: shutil.get_terminal_size().columns - 1]
+                line = f"    {status}"[: shutil.get_terminal_size().columns - 1]
                 print(f"\033[K{line}", end="\r", file=self._stream, flush=True)
             elif time.monotonic() - self._printed >= _PLAIN_LINE_SECONDS:
-                self._print(moment)
+                self._print(status)
 
     def clear(self) -> None:
+        """Erase the terminal's updating progress line."""
         if self._stream.isatty():
             print("\033[K", end="", file=self._stream, flush=True)
 
-    def _print(self, moment: Moment) -> None:
+    def _print(self, status: EpochStatus) -> None:
+        """Print a line of progress that stays."""
         self.clear()
-        print(f"    {moment}", file=self._stream, flush=True)
+        print(f"    {status}", file=self._stream, flush=True)
         self._printed = time.monotonic()

@@ -1,50 +1,70 @@
-"""One phase of training, resolved: all that the trainer is given."""
+"""Describes one run of training: the clips that it trains and validates on, its epochs and the model it starts from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from espnet2_aac.config.training import TrainConfig
+from espnet2_aac.dumps.audio import Audio
+from espnet2_aac.dumps.features import Features, JoinedFeatures
 from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError
+from espnet2_aac.mixup.audio import mix_waves
 from espnet2_aac.mixup.directory import is_mixup_dir
 from espnet2_aac.model_io.files import locate_model
-from espnet2_aac.train.batches import MIXUPS, EpochPlan, Mixture, check_set_weights
-from espnet2_aac.train.examples import Example, check_own_start, collect_examples, start_tokens
+from espnet2_aac.train.batches import MIXUPS, EpochPlan, Mixture
 
 if TYPE_CHECKING:
     from espnet2_aac.model_io.tokenizer import CaptionTokenizer
     from espnet2_aac.model_io.trained import TrainedModel
-    from espnet2_aac.train.objective import Corpus
+
+
+@dataclass(frozen=True)
+class Example:
+    """Holds one training or validation clip: its captions, and where to read its audio or features."""
+
+    id: str
+    set_name: str  # as a config calls its set
+    captions: tuple[str, ...]
+    digest: str  # of its audio
+    source: Features | JoinedFeatures | Audio
+    mixed_with: Audio | None = None  # the second clip of a mix-up that is mixed as it is read
+
+    def read(self, rng: np.random.Generator | None) -> dict[str, Any]:
+        """Read the clip and its captions. Given `rng`, as in training, draw one caption and mix a mix-up afresh."""
+        speech = self.source.read()
+        if self.mixed_with is not None:
+            speech = mix_waves(speech, self.mixed_with.read(), rng or np.random.default_rng(0))
+        text = self.captions if rng is None else (self.captions[rng.integers(len(self.captions))],)
+        return {"speech": speech, "text": text, "references": self.captions, "set_names": self.set_name}
 
 
 @dataclass(frozen=True)
 class TrainingRun:
-    folder: Path
+    """Holds all that one phase of training needs. Its properties raise an `AacError` if a set has not been dumped."""
+
+    folder: Path  # for the checkpoints
     workspace: Workspace
     config: TrainConfig
     train_sets: Sequence[str]
     valid_set: str
-    start: str | None  # a model that it goes on from
+    start: str | None  # the model that training starts from
     phase: str = ""  # its name in a recipe
 
     @cached_property
     def train_examples(self) -> list[Example]:
-        if not (own := self.config.own_start_token):
-            return collect_examples(self.workspace, self.train_sets)
-        check_own_start(own, self._set_names)
-        starts = start_tokens(own, self.tokenizer, self.workspace.all_captions([*self.train_sets, self.valid_set]))
-        return [
-            replace(example, start=starts.get(name, self.tokenizer.eos_id))
-            for name, folder in zip(self._set_names, self.train_sets, strict=True)
-            for example in collect_examples(self.workspace, [folder])
-        ]
+        """The clips of all training sets, one set after the other."""
+        self.config.check_set_names([self._set_name(name) for name in self.train_sets])
+        return [example for name in self.train_sets for example in self._examples(name)]
 
     @cached_property
     def valid_examples(self) -> list[Example]:
-        return collect_examples(self.workspace, [self.valid_set])
+        """The clips of the validation set."""
+        return self._examples(self.valid_set)
 
     @cached_property
     def tokenizer(self) -> "CaptionTokenizer":
@@ -52,19 +72,21 @@ class TrainingRun:
 
     @cached_property
     def longest_valid_caption(self) -> int:
-        """In tokens."""
+        """The number of tokens in the validation set's longest caption."""
         return max(len(self.tokenizer.encode(text)) for example in self.valid_examples for text in example.captions)
 
     @cached_property
     def start_model(self) -> "TrainedModel | None":
+        """The loaded model that training starts from, or None if it starts from scratch."""
         from espnet2_aac.train.starting_weights import load_start
 
         return load_start(self.start_weights, self.workspace, self.config) if self.start_weights else None
 
     @property
     def start_weights(self) -> str | None:
-        """`start`, or the checkpoint of it that `start_from` names."""
-        if not (self.start and (name := self.config.trainer.start_from)):
+        """The path of the weights that training starts from: `start`, or its checkpoint that `start_from` names."""
+        name = self.config.trainer.start_from
+        if not (self.start and name):
             return self.start
         folder = locate_model(self.start).parent
         if not (folder / name).is_file():
@@ -73,31 +95,39 @@ class TrainingRun:
         return str(folder / name)
 
     def take_start_model(self) -> "TrainedModel | None":
-        """For its last use, so that it does not stay in memory beside the model that is trained."""
-        start, _ = self.start_model, vars(self).pop("start_model")
+        """Return the model that training starts from and forget it, so that it does not stay in memory."""
+        start = self.start_model
+        del vars(self)["start_model"]
         return start
 
-    def corpus(self, device: str) -> "Corpus":
-        from espnet2_aac.train.objective import Corpus
-
-        embedder, embeddings = self.workspace.embedder, self.workspace.embeddings([*self.train_sets, self.valid_set])
-        references = [example.captions for example in self.train_examples]
-        vectors = embeddings.vectors() if embeddings else {}
-        return Corpus(references, self.tokenizer, device, embedder.load if embedder else None, vectors)
-
     def plan(self, devices: int) -> EpochPlan:
-        clips, options = self.config.epoch_clips or len(self.train_examples), self.config.trainer
-        return EpochPlan(clips, options.batch_size, options.accum_grad, devices, self._mixture)
+        """Plan how each epoch's clips are split into updates and batches on this many devices."""
+        examples, options, mixture = self.train_examples, self.config.trainer, None
+        if weights := self.config.set_weights:
+            sizes = [len(self._examples(name)) for name in self.train_sets]
+            mixture = Mixture(sizes, [weights[self._set_name(name)] for name in self.train_sets])
+        clips = self.config.epoch_clips or len(examples)
+        return EpochPlan(clips, options.batch_size, options.accum_grad, devices, mixture)
 
-    @property
-    def _set_names(self) -> list[str]:
-        """As a config knows them."""
-        return [MIXUPS if is_mixup_dir(self.workspace.data(name)) else name for name in self.train_sets]
+    def _set_name(self, name: str) -> str:
+        """Return what a config calls this data directory: `mixups` for any set of mix-ups, and else its name."""
+        return MIXUPS if is_mixup_dir(self.workspace.data(name)) else name
 
-    @cached_property
-    def _mixture(self) -> Mixture | None:
-        if not (weights := self.config.set_weights):
-            return None
-        check_set_weights(weights, names := self._set_names)
-        sizes = [len(collect_examples(self.workspace, [name])) for name in self.train_sets]
-        return Mixture(sizes, [weights[name] for name in names])
+    def _examples(self, name: str) -> list[Example]:
+        """List the usable clips of one data directory, with their captions and their dumped audio or features."""
+        workspace, data, set_name = self.workspace, self.workspace.data(name), self._set_name(name)
+        captions = workspace.captions(name) if data.exists() else {}
+        if not captions:
+            raise AacError(f"{data}: no captions to train or validate on. Has stage 2 (6 for mix-ups) run?")
+
+        def example(key: str, digest: str, *sources: Any) -> Example:
+            if key not in captions:
+                raise AacError(f"{data / 'captions'}: has no caption of {key!r}; delete it and run stage 6 again")
+            return Example(key, set_name, captions[key], digest, *sources)
+
+        if workspace.config.feats_type == "raw" and is_mixup_dir(data):
+            mixtures = workspace.mixed(name).items.values()
+            return [example(m.id, m.first.digest + m.second.digest, m.first, m.second) for m in mixtures]
+        clips, left_out = workspace.audio(name).clips, workspace.left_out.get(name, {})
+        sources = workspace.features(name).features if workspace.config.feats_type == "dumped" else clips
+        return [example(key, clip.digest, sources[key]) for key, clip in clips.items() if key not in left_out]

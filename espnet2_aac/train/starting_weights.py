@@ -1,26 +1,35 @@
-"""Weights that training starts from: a whole model that the config describes, or named parts of any other."""
+"""Sets up what training starts from: a whole trained model, parts of other models, and the sets' start tokens."""
 
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from espnet2_aac.config import Conf, flatten
 from espnet2_aac.config.model import Architecture
 from espnet2_aac.config.training import InitParam, TrainConfig
 from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError, closest
-from espnet2_aac.model import DECODERS, POSTENCODERS
+from espnet2_aac.model import DECODERS, FUSIONS, POSTENCODERS
 from espnet2_aac.model_io.load import load_model
+from espnet2_aac.model_io.tokenizer import CaptionTokenizer
 from espnet2_aac.model_io.trained import TrainedModel
 from espnet2_aac.pretrained.weights import State, require_fit
+from espnet2_aac.train.objective import is_trainable
+
+_LEAST_DISTANCE = 0.01  # between start tokens' frozen embeddings, as a share of a caption token's mean norm
 
 
 def load_start(source: str, workspace: Workspace, config: TrainConfig) -> TrainedModel:
-    """Refuses also what tensor shapes do not show, such as other heads, another stride or another encoder."""
+    """Load the trained model at `source` for further training, and check that the config describes it.
+
+    Raises:
+        AacError: If it differs, also in what tensor shapes do not show: its heads, stride, encoder or vocabulary.
+    """
     trained, encoder = load_model(source, allow_import=config.component_names), workspace.encoder.card
-    theirs, ours = _shape(trained.card.architecture), _shape(workspace.architecture)
-    if misfits := _misfits(theirs, ours):
-        raise AacError(f"{source}: does not fit the config. It has {misfits}")
+    _require_same_architecture(source, trained, workspace)
     same_network = (trained.card.encoder.name, trained.card.encoder.conf) == (config.encoder, encoder.conf)
     if trained.card.encoder.digest != encoder.digest and (config.freeze_encoder or not same_network):
         raise AacError(
@@ -33,64 +42,96 @@ def load_start(source: str, workspace: Workspace, config: TrainConfig) -> Traine
 
 
 def load_part(model: nn.Module, part: InitParam, workspace: Workspace, config: TrainConfig) -> None:
-    """Into the `model` that is trained, whose names begin with `model.` or `encoder.`. Every tensor must fit."""
+    """Copy the weights that one entry of `init_param` names from another model into the `model` that is trained.
+
+    Raises:
+        AacError: If either model lacks the named part, or any tensor, the heads or the vocabulary differ.
+    """
     where, trained = f"init_param {part.text}", load_model(part.model, allow_import=config.component_names)
     stored = trained.model.state_dict(prefix="model.") | trained.encoder.state_dict(prefix="encoder.")
-    own = model.state_dict()
-    for name, state, whose in (part.source, stored, part.model), (part.target, own, "the model that is trained"):
-        if not _under(state, name):
-            hint = (
-                "; a frozen encoder is no part of it" if name.startswith("encoder") else closest(name, _modules(state))
-            )
-            raise AacError(f"{where}: {whose} has no part {name!r}{hint}")
+    current = model.state_dict()
+    for name, state, owner in (part.source, stored, part.model), (part.target, current, "the model that is trained"):
+        if not _select(state, name):
+            modules = {key.rsplit(".", depth)[0] for key in state for depth in range(1, key.count(".") + 1)}
+            hint = "; a frozen encoder is no part of it" if name.startswith("encoder") else closest(name, modules)
+            raise AacError(f"{where}: {owner} has no part {name!r}{hint}")
     for name in part.excluded:
-        if not _under(_under(stored, part.source), name):
+        if not _select(_select(stored, part.source), name):
             raise AacError(f"{where}: {name!r}, which is to be left out, is no part of {part.source!r}")
 
-    def moved(name: str) -> str:
+    def renamed(name: str) -> str:
         return part.target + name.removeprefix(part.source)
 
-    loaded = {moved(key): value for key, value in _without(_under(stored, part.source), part.excluded).items()}
-    require_fit(_without(_under(own, part.target), tuple(map(moved, part.excluded))), loaded, where)
-    theirs, ours = _shape(trained.card.architecture), _shape(workspace.architecture)
+    loaded = {renamed(key): value for key, value in _select(stored, part.source, part.excluded).items()}
+    require_fit(_select(current, part.target, list(map(renamed, part.excluded))), loaded, where)
     for kind in "postencoder", "decoder":  # shapes do not show the number of heads
-        heads = {key: value for key, value in theirs.items() if key == f"{kind}_conf.heads"}
-        if any("attn" in key for key in _under(loaded, f"model.{kind}")) and (misfit := _misfits(heads, ours)):
-            raise AacError(f"{where}: does not fit the config. It has {misfit}")
-    if any(workspace.architecture.vocab_size in value.shape for value in _under(loaded, "model.decoder").values()):
+        if any("attn" in key for key in _select(loaded, f"model.{kind}")):
+            _require_same_architecture(where, trained, workspace, only=f"{kind}_conf.heads")
+    if any(workspace.architecture.vocab_size in value.shape for value in _select(loaded, "model.decoder").values()):
         _require_same_vocabulary(where, trained, workspace)
-    model.load_state_dict(own | loaded)
+    model.load_state_dict(current | loaded)
 
 
-def _under(state: State, name: str) -> State:
-    return {key: value for key, value in state.items() if f"{key}.".startswith(f"{name}.")}
+def choose_start_tokens(
+    names: Sequence[str], tokenizer: CaptionTokenizer, captions: Iterable[str], decoder: nn.Module
+) -> dict[str, int]:
+    """Give each named training set its own start token, so that the decoder can tell the sets' wordings apart.
+
+    They are the last tokens of the vocabulary that no caption uses, so the model keeps its shape. A token is passed
+    over if its embedding is frozen and next to zero or to another start token's, as a language model's unused ones are.
+
+    Raises:
+        AacError: If too few such tokens are left.
+    """
+    used = {tokenizer.eos_id, tokenizer.pad_id}.union(*map(tokenizer.encode, captions))
+    table, chosen = _frozen_embeddings(decoder, tokenizer.vocab_size), list[int]()
+    for token in sorted(set(range(tokenizer.vocab_size)) - used, reverse=True):
+        if table is not None:
+            taken = torch.cat([table[[tokenizer.eos_id, *chosen]], torch.zeros_like(table[:1])])
+            if (taken - table[token]).norm(dim=1).min() <= _LEAST_DISTANCE * table[list(used)].norm(dim=1).mean():
+                continue
+        chosen.append(token)
+        if len(chosen) == len(names):
+            return dict(zip(names, chosen, strict=True))
+    raise AacError(f"own_start_token: the decoder can tell apart only {len(chosen)} tokens that no caption uses")
 
 
-def _without(state: State, names: tuple[str, ...]) -> State:
-    return {key: value for key, value in state.items() if not f"{key}.".startswith(tuple(f"{n}." for n in names))}
+def _frozen_embeddings(decoder: nn.Module, vocab_size: int) -> Tensor | None:
+    """Return the decoder's token embeddings (vocabulary, size) if training cannot change them, and else None."""
+    for name, module in decoder.named_modules():
+        if isinstance(module, nn.Embedding) and module.num_embeddings >= vocab_size:
+            with_adapter = decoder.get_submodule(re.sub(r"\.(base_layer|original_module)$", "", name))  # peft's names
+            return None if is_trainable(with_adapter) else module.weight
+    return None
 
 
-def _modules(state: State) -> set[str]:
-    return {".".join(key.split(".")[:depth]) for key in state for depth in range(1, key.count(".") + 1)}
+def _select(state: State, name: str, excluded: Sequence[str] = ()) -> State:
+    """Return the tensors of the module `name` in a state dict, less those of the `excluded` modules."""
+    prefixes = tuple(f"{other}." for other in excluded)
+    return {k: v for k, v in state.items() if f"{k}.".startswith(f"{name}.") and not f"{k}.".startswith(prefixes)}
 
 
 def _require_same_vocabulary(where: str, trained: TrainedModel, workspace: Workspace) -> None:
+    """Raise an `AacError` unless the trained model has the vocabulary of the config's tokenizer."""
     if trained.tokenizer.vocabulary() != workspace.tokenizer.load().vocabulary():
         raise AacError(f"{where}: has another vocabulary than the config's tokenizer, {workspace.config.tokenizer}")
 
 
-def _misfits(theirs: Conf, ours: Conf) -> str:
-    return "; ".join(
-        f"{key}: {value} (the config: {ours.get(key)})" for key, value in theirs.items() if ours.get(key) != value
-    )
+def _require_same_architecture(where: str, trained: TrainedModel, workspace: Workspace, only: str = "") -> None:
+    """Raise an `AacError` that lists the settings in which a trained model differs from the config, or `only` one."""
+    stored, wanted = _weight_settings(trained.card.architecture), _weight_settings(workspace.architecture)
+    keys = [key for key in ([only] if only else stored | wanted) if stored.get(key) != wanted.get(key)]
+    if differences := "; ".join(f"{key}: {stored.get(key)} (the config: {wanted.get(key)})" for key in keys):
+        raise AacError(f"{where}: does not fit the config. It has {differences}")
 
 
-def _shape(architecture: Architecture) -> Conf:
-    """Every setting that the weights depend on, with defaults filled in."""
+def _weight_settings(architecture: Architecture) -> Conf:
+    """List, as a flat mapping with defaults filled in, every setting that a model's weights depend on."""
     conf = asdict(architecture)
     fusion = conf.pop("fusion") or {"name": None}
     conf["fusion"], conf["fusion_conf"], conf["stream_sizes"] = map(fusion.get, ("name", "conf", "sizes"))
-    for registry in POSTENCODERS, DECODERS:
-        conf[registry.conf_key] = registry.defaults(conf[registry.kind]) | conf[registry.conf_key]
+    for registry in FUSIONS, POSTENCODERS, DECODERS:
+        if name := conf[registry.kind]:
+            conf[registry.conf_key] = registry.defaults(name) | conf[registry.conf_key]
     conf["model_conf"]["downsample_kernel"] = architecture.model_conf.kernel
     return {key: value for key, value in flatten(conf).items() if not key.endswith("dropout")}

@@ -14,10 +14,10 @@ def assert_is_mean(state, folder, epochs):
     assert not equal(*states[:2])
     for key, value in state.items():
         if value.is_floating_point():
-            torch.testing.assert_close(value, torch.stack([own[key] for own in states]).mean(dim=0))
+            torch.testing.assert_close(value, torch.stack([epoch[key] for epoch in states]).mean(dim=0))
 
 
-def test_the_average_is_fine_tuned_from_decoded_and_packed(work, caplog):
+def test_the_average_is_fine_tuned_from_decoded_and_packed(work):
     options = {
         "tag": "averaged",
         "aac_args": "--keep_nbest_models 2",
@@ -29,7 +29,7 @@ def test_the_average_is_fine_tuned_from_decoded_and_packed(work, caplog):
     assert_is_mean(AACTask.build_model(arguments(work, **options)).state_dict(), exp / "pretrain", (1, 2))
     packed = load_model(exp / "model.zip", True).model.state_dict(prefix="model.")
     assert_is_mean(packed, exp / "finetune", (1, 2, 3))
-    assert "there are only 3 epochs to average" in caplog.text
+    assert (exp / "finetune" / AVERAGE).resolve().name == "valid.acc.ave_3best.pth"
     assert work.run(last="pack", **options) == []
 
     with pytest.raises(AacError, match=f"start_from was {AVERAGE} and is now None"):

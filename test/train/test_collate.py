@@ -8,8 +8,11 @@ from espnet2_aac.train.loader import collate
 
 
 def items(*steps):
-    data = [{"speech": np.ones((n, 384), np.float32), "text": [[7] * (n // 100)], "references": ["a"]} for n in steps]
-    return [(f"clip{number}", own) for number, own in enumerate(data)]
+    data = [
+        {"speech": np.ones((n, 384), np.float32), "text": [[7] * (n // 100)], "references": ["a"], "set_names": "a"}
+        for n in steps
+    ]
+    return [(f"clip{number}", clip) for number, clip in enumerate(data)]
 
 
 def test_features_are_padded_with_zeros_and_captions_with_their_pad_token():

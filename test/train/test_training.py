@@ -3,7 +3,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-import yaml
 
 from espnet2_aac.errors import AacError
 from espnet2_aac.model_io.load import load_model
@@ -11,7 +10,7 @@ from espnet2_aac.tasks.aac import AACTask, Arguments
 from espnet2_aac.train import trainer
 from espnet2_aac.train.folder import read_summary
 from espnet2_aac.train.objective import ESPnetAACModel
-from espnet2_aac.train.progress import Tracker
+from espnet2_aac.train.progress import ProgressTracker
 from test.support.ranks import TwoCpus
 
 ONE_DEVICE = SimpleNamespace(distributed=False, dist_rank=None)
@@ -19,7 +18,7 @@ ONE_DEVICE = SimpleNamespace(distributed=False, dist_rank=None)
 
 def arguments(work, stage="finetune", **changes):
     run = work.output(stage, **changes).run
-    return Arguments(run, ngpu=0, **run.config.to_conf())
+    return Arguments(run=run, ngpu=0, **run.config.to_conf())
 
 
 def weights(folder, name="valid.acc.best.pth"):
@@ -77,7 +76,7 @@ def test_validation_accuracy_is_that_of_all_tokens_of_all_captions(finished):
     )
 
 
-@pytest.mark.parametrize("name", ["checkpoint.pth", "2epoch.pth", "3epoch.pth"])
+@pytest.mark.parametrize("name", ["checkpoint.pth", "3epoch.pth", pytest.param("2epoch.pth", marks=pytest.mark.slow)])
 def test_a_run_that_dies_while_saving_resumes_to_the_same_weights(work, monkeypatch, name):
     real_open, saves = trainer.atomic_open, []
 
@@ -88,17 +87,17 @@ def test_a_run_that_dies_while_saving_resumes_to_the_same_weights(work, monkeypa
             raise KeyboardInterrupt
         return real_open(path)
 
-    work.run(last="pretrain", tag="again")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(trainer, "atomic_open", die_in_the_middle)
-        work.run(last="finetune", tag="again")
-    assert work.run(last="finetune", tag="again") == ["finetune"]
+        work.run("finetune", "finetune", tag="again", pretrain_tag="tiny")
+    assert work.run("finetune", "finetune", tag="again", pretrain_tag="tiny") == ["finetune"]
     for file in "valid.acc.best.pth", "latest.pth":
         assert equal(weights(work.root / "exp/again/finetune", file), weights(work.exp / "finetune", file))
 
 
 def test_raw_features_mix_afresh_keep_a_frozen_encoder_out_and_can_unfreeze_it(work):
-    options = {"tag": "raw", "feats_type": "raw", "finetune_args": "--freeze_encoder false"}
+    options = {"tag": "raw", "feats_type": "raw", "aac_args": "--max_epoch 1 --use_tensorboard false"}
+    options["finetune_args"] = "--freeze_encoder false --max_epoch 1 --epoch_clips 8"
     assert work.run(**options) == ["check_model", "pretrain", "finetune", "decode", "rerank", "score"]
     loader = AACTask.build_iter_factory(arguments(work, "pretrain", **options), ONE_DEVICE, "train")
     (_, first), (_, second) = epoch_of(loader, 1), epoch_of(loader, 2)
@@ -106,7 +105,8 @@ def test_raw_features_mix_afresh_keep_a_frozen_encoder_out_and_can_unfreeze_it(w
     for example in loader.examples:
         sources = sorted((example.source.read(), example.mixed_with.read()), key=len)
         mixes = [epoch[example.id]["speech"][: len(sources[1])].numpy() for epoch in (first, second)]
-        added = [mix - sources[1] * np.median((mix / sources[1])[sources[1] != 0]) for mix in mixes]
+        sounds = sources[1] != 0
+        added = [mix - sources[1] * np.median(mix[sounds] / sources[1][sounds]) for mix in mixes]
         assert not np.allclose(*mixes, atol=1e-3) and all(np.abs(wave).max() > 1e-2 for wave in added)
 
     frozen = AACTask.build_model(arguments(work, "pretrain", **options)).train()
@@ -116,9 +116,8 @@ def test_raw_features_mix_afresh_keep_a_frozen_encoder_out_and_can_unfreeze_it(w
     assert before.card.encoder.digest == work.experiment().workspace.encoder.card.digest != after.card.encoder.digest
 
 
-def test_the_logged_loss_is_the_sum_of_its_terms_whatever_the_accumulation(work):
-    work.run(last="pretrain", tag="summed", aac_args="--accum_grad 3 --max_epoch 1")
-    [epoch] = read_summary(work.root / "exp/summed/pretrain").history
+def test_the_logged_loss_is_the_sum_of_its_terms_whatever_the_accumulation(pretrain):
+    [epoch] = read_summary(pretrain("--accum_grad 3").folder).history
     assert epoch["train.loss"] == pytest.approx(epoch["train.loss_ce"] + epoch["train.loss_infonce"])
 
 
@@ -147,29 +146,19 @@ def test_a_loss_that_is_not_finite_stops_training_with_the_clips(work, monkeypat
         ("--encoder_conf layer=2", "another encoder"),
     ],
 )
-def test_a_starting_model_that_does_not_fit_is_refused(work, change, message):
+def test_a_starting_model_that_does_not_fit_is_refused(scratch, change, message):
     with pytest.raises(AacError, match=message):
-        work.run(last="finetune", tag="other", pretrained_model=str(work.exp / "model.zip"), aac_args=change)
-
-
-def test_print_config_prints_a_config_and_ignored_options_are_refused(capsys, tmp_path):
-    AACTask.main(cmd=["--print_config", "--decoder_conf", "layers=3"])
-    (tmp_path / "c.yaml").write_text(printed := capsys.readouterr().out)
-    assert (yaml.safe_load(printed)["decoder_conf"]["layers"], yaml.safe_load(printed)["grad_clip"]) == (3, 1)
-    AACTask.main(cmd=["--print_config", "--config", str(tmp_path / "c.yaml")])
-    assert capsys.readouterr().out == printed
-    with pytest.raises(AacError, match="--batch_type has no effect"):
-        AACTask.main(cmd=["--batch_type", "numel"])
+        scratch.run(last="finetune", tag="other", pretrained_model=str(scratch.exp / "model.zip"), aac_args=change)
 
 
 @pytest.mark.parametrize("part", ["decoder", "model.postencoder:postencoder", "::embedding_head,downsample"])
-def test_init_param_loads_the_named_parts_and_no_others(work, part):
-    changes = {"tag": "parts", "aac_args": f"--init_param '{work.exp / 'model.zip'}:{part}'"}
-    built, fresh = (AACTask.build_model(arguments(work, "pretrain", **c)).state_dict() for c in (changes, {}))
+def test_init_param_loads_the_named_parts_and_no_others(finished, part):
+    changes = {"tag": "parts", "aac_args": f"--init_param '{finished.exp / 'model.zip'}:{part}'"}
+    built, fresh = (AACTask.build_model(arguments(finished, "pretrain", **c)).state_dict() for c in (changes, {}))
     loaded = {"d": ("decoder",), "m": ("postencoder",), ":": ("decoder", "postencoder", "memory_positions")}[part[0]]
-    trained = weights(work.exp / "finetune")
+    trained = weights(finished.exp / "finetune")
     assert equal(built, {key: (trained if key.split(".")[1] in loaded else fresh)[key] for key in fresh})
-    assert work.experiment(**changes).finetune.init_param == []
+    assert finished.experiment(**changes).finetune.init_param == []
 
 
 @pytest.mark.parametrize(
@@ -184,24 +173,13 @@ def test_init_param_loads_the_named_parts_and_no_others(work, part):
         ("decoder:postencoder", "", "unexpected"),
     ],
 )
-def test_init_param_is_strict(work, part, change, message):
+def test_init_param_is_strict(finished, part, change, message):
+    args = arguments(finished, "pretrain", tag="parts", aac_args=f"--init_param '{finished.exp}:{part}' {change}")
     with pytest.raises(AacError, match=message):
-        work.run("pretrain", "pretrain", tag="parts", aac_args=f"--init_param '{work.exp}:{part}' {change}")
+        AACTask.build_model(args)
 
 
-def test_the_command_trains_what_the_recipe_trains_from_the_config_that_it_wrote(work, tmp_path):
-    AACTask.main(cmd=["--config", str(work.exp / "finetune/train.yaml"), "--output_dir", str(tmp_path / "again")])
-    assert equal(weights(tmp_path / "again"), weights(work.exp / "finetune"))
-    assert not torch.backends.cudnn.allow_tf32
-
-
-def test_the_commands_help_lists_only_options_that_have_an_effect():
-    text = AACTask.get_parser().format_help()
-    assert (
-        "--decoder " in text and "--accum_grad" in text and "--batch_type" not in text and "--fold_length" not in text
-    )
-
-
+@pytest.mark.slow
 def test_two_ranks_started_as_for_two_gpus_give_the_updates_of_one_device(work, monkeypatch):
     still = "--postencoder_conf dropout=0 --decoder_conf dropout=0 --specaug false --max_epoch 1"
     options = {"aac_args": still, "finetune_args": "--max_epoch 1 --accum_grad 2 --optim sgd --optim_conf lr=0.5"}
@@ -227,7 +205,7 @@ def test_ranks_draw_different_dropout_masks(monkeypatch):
         trainer.AACTrainer.train_one_epoch(
             reporter=SimpleNamespace(get_epoch=lambda: 1),
             distributed_option=SimpleNamespace(dist_rank=rank),
-            options=SimpleNamespace(seed=0, tracker=Tracker(1, 1, [])),
+            options=SimpleNamespace(seed=0, tracker=ProgressTracker(1, 1, None)),
             iterator=[],
         )
         seeds.add(torch.initial_seed())

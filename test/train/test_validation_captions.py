@@ -8,6 +8,7 @@ from espnet2_aac.data.captions import normalize_caption
 from espnet2_aac.decode.beam import beam_search
 from espnet2_aac.errors import AacError
 from espnet2_aac.model_io.load import load_model
+from espnet2_aac.tasks.aac import AACTask
 from espnet2_aac.train.folder import read_summary
 from espnet2_aac.train.progress import read_progress
 from test.support.ranks import TwoCpus
@@ -35,6 +36,7 @@ def assert_chosen_by_the_librarys_cider_d(run):
     assert summary.history[summary.best_epoch - 1]["valid.cider_d"] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_cider_d_chooses_the_epoch_also_after_a_resume_and_changes_no_weight(work):
     options = {"tag": "cider", "pretrain_tag": "tiny", "finetune_args": f"{BY_CIDER} --use_tensorboard false"}
     work.run(last="finetune", **options)
@@ -44,6 +46,18 @@ def test_cider_d_chooses_the_epoch_also_after_a_resume_and_changes_no_weight(wor
     assert_chosen_by_the_librarys_cider_d(work.output("finetune", **options).run)
 
 
+def test_a_distributed_run_of_one_rank_is_validated_through_ddp(work, monkeypatch, tmp_path):
+    monkeypatch.setattr("espnet2.tasks.abs_task.resolve_distributed_mode", lambda a: setattr(a, "distributed", True))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    args = f"{BY_CIDER} --max_epoch 1 --freeze_param model.postencoder"
+    (training := work.output("finetune", tag="ddp", pretrain_tag="tiny", finetune_args=args)).begin()
+    options = {"dist_backend": "gloo", "dist_world_size": 1, "dist_rank": 0}
+    AACTask.train(training.run, **options, dist_init_method=f"file://{tmp_path}/ranks")
+    torch.distributed.destroy_process_group()
+    assert_chosen_by_the_librarys_cider_d(training.run)
+
+
+@pytest.mark.slow
 def test_two_ranks_score_the_whole_set_while_they_train_on_a_reward(work, monkeypatch):
     args = f"{BY_CIDER} --accum_grad 2 --early_stopping_criterion valid cider_d max --patience 5"
     args += " --losses reward=1"
@@ -52,7 +66,7 @@ def test_two_ranks_score_the_whole_set_while_they_train_on_a_reward(work, monkey
         monkeypatch.setenv(name, value)
     TwoCpus.train(training.run, ngpu=2, dist_backend="gloo")
     assert_chosen_by_the_librarys_cider_d(training.run)
-    assert [moment.epoch for moment in read_progress(training.folder)] == [1, 2, 3]
+    assert [status.epoch for status in read_progress(training.folder)] == [1, 2, 3]
     assert all(epoch["train.loss_reward"] < 0 for epoch in read_summary(training.folder).history)
 
 
