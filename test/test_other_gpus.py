@@ -88,7 +88,7 @@ def test_a_wrong_option_installs_nothing(install, words):
 
 
 def test_a_card_without_kernels_is_found_and_the_way_out_is_named(monkeypatch):
-    from espnet2_aac.bin import check_gpu
+    from espnet2_aac.bin import recipe
 
     def no_kernel(*_, **__):
         raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
@@ -99,7 +99,7 @@ def test_a_card_without_kernels_is_found_and_the_way_out_is_named(monkeypatch):
     monkeypatch.setattr(torch, "ones", no_kernel)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(AacError, match=r"no kernel image.*tools/install\.sh --torch.*--ngpu 0"):
-        check_gpu.main.__wrapped__(["1"])
+        recipe.check_gpu(1)
 
 
 def test_a_captioner_starts_a_kernel_before_it_takes_a_device(finished, monkeypatch):

@@ -14,6 +14,8 @@ NO_AUDIO = 0  # as the sample rate of a model that was trained on a user's own f
 STREAMS = "streams"  # the name of the encoder that runs several others
 _STREAMS_NAMES = (STREAMS, "espnet2_aac.encoders.streams:streams")
 
+Dropout = Annotated[float, Field(ge=0, lt=1)]
+
 
 @settings
 class ModelConf:
@@ -83,7 +85,7 @@ class BartConf:
     layers: PositiveInt = 6
     heads: PositiveInt = 16
     ffn_size: PositiveInt = 3072
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    dropout: Dropout = 0.1
     max_tokens: PositiveInt = 128
 
 
@@ -107,7 +109,7 @@ class LoraConf:
 
     r: PositiveInt = 8
     lora_alpha: float = 32
-    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    lora_dropout: Dropout = 0.0
     init_lora_weights: Literal[True, False, "gaussian", "orthogonal", "nora", "olora", "pissa"] = True
     use_rslora: bool = False
     use_dora: bool = False

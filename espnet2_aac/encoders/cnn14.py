@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torchaudio.functional import melscale_fbanks
 
@@ -40,15 +41,15 @@ class Cnn14(AudioEncoder):
 
     sample_rate = 32000
 
-    def __init__(self, checkpoint: str | None = "Cnn14_mAP=0.431.pth", channels: int = _CHANNELS) -> None:
+    def __init__(self, checkpoint: str | None = "Cnn14_mAP=0.431.pth", channels: PositiveInt = _CHANNELS) -> None:
         super().__init__()
         state = None if checkpoint is None else _read_checkpoint(Path(checkpoint).expanduser())
         self.channels = channels if state is None else len(state["blocks.0.conv1.weight"])
         if channels not in (_CHANNELS, self.channels):
             raise AacError(f"encoder_conf: channels is {channels}, but {checkpoint} has {self.channels}")
-        self.mel_filters = nn.Buffer(
-            melscale_fbanks(_FFT // 2 + 1, 50, 14000, _MEL_BINS, self.sample_rate, "slaney", "slaney")
-        )
+        with torch.device("cpu"):  # torchaudio looks at the values, which the meta device lacks
+            filters = melscale_fbanks(_FFT // 2 + 1, 50, 14000, _MEL_BINS, self.sample_rate, "slaney", "slaney")
+        self.mel_filters = nn.Buffer(filters)
         self.bn0 = nn.BatchNorm2d(_MEL_BINS)
         widths = [1, *(self.channels << index for index in range(_BLOCKS))]
         self.blocks = nn.ModuleList(_ConvBlock(*pair) for pair in itertools.pairwise(widths))

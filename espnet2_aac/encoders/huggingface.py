@@ -54,6 +54,8 @@ class TransformersEncoder(AudioEncoder):
         self.config = copy.deepcopy(whole.config)  # as published: it is part of the encoder's digest
         _disable_layerdrop(whole)
         self.network = whole.encoder if self.config.model_type == "whisper" else whole
+        if self.config.model_type == "wav2vec2-conformer":  # never called, and DDP would wait for its gradient
+            whole.encoder.pos_conv_embed.requires_grad_(False)
         self.sample_rate = self.extractor.sampling_rate
         self.layer, self.pad_to_window = layer, pad_to_window
         self._earlier_layers: list[int] = []  # the chosen blocks other than the last

@@ -51,9 +51,8 @@ class CaptionModel(nn.Module):
             init_weights(self.embedding_head)
         self.memory_positions = nn.Embedding(self._max_steps + POSITION_OFFSET, conf.width)
         init_weights(self.memory_positions)
-        self.decoder = build_decoder(
-            architecture.decoder, architecture.decoder_conf, conf.width, architecture.vocabulary
-        )
+        vocabulary = architecture.vocabulary
+        self.decoder = build_decoder(architecture.decoder, architecture.decoder_conf, conf.width, vocabulary)
 
     def check_length(self, tokens: int) -> None:
         """Raise `AacError` if a clip of this many encoder tokens is too short or too long for the model."""

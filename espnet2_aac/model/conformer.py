@@ -6,10 +6,12 @@ does not depend on its batch. In training, BatchNorm's statistics count the padd
 
 from typing import Any
 
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from transformers import Wav2Vec2ConformerConfig
 from transformers.models.wav2vec2_conformer.modeling_wav2vec2_conformer import Wav2Vec2ConformerEncoder
 
+from espnet2_aac.config.model import Dropout
 from espnet2_aac.errors import AacError
 from espnet2_aac.model.decoder import init_weights, length_mask
 
@@ -20,15 +22,13 @@ class Conformer(nn.Module):
     def __init__(
         self,
         width: int,
-        layers: int = 2,
-        heads: int = 12,
-        ffn_size: int = 1536,
-        kernel_size: int = 31,
-        dropout: float = 0.1,
+        layers: PositiveInt = 2,
+        heads: PositiveInt = 12,
+        ffn_size: PositiveInt = 1536,
+        kernel_size: PositiveInt = 31,
+        dropout: Dropout = 0.1,
     ) -> None:
         super().__init__()
-        if min(layers, heads, ffn_size, kernel_size) < 1 or not 0 <= dropout < 1:
-            raise AacError("postencoder_conf: sizes must be above 0, and dropout from 0 to below 1")
         if width % heads or width % 2 or kernel_size % 2 == 0:
             raise AacError(
                 f"postencoder_conf: the width ({width}) must be even and a multiple of heads ({heads}), "

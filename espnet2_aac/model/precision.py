@@ -129,9 +129,9 @@ class Arithmetic(TorchFunctionMode):
             self._handlers |= {function: _in_bf16(function) for function in (F.conv1d, F.conv2d)}
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (handler := self._handlers.get(function)) and not kwargs and _is_plain_inference(args):
-            return result if (result := handler(*args)) is not None else function(*args)
-        return function(*args, **(kwargs or {}))
+        handler = self._handlers.get(function)
+        result = handler(*args) if handler and not kwargs and _is_plain_inference(args) else None
+        return function(*args, **(kwargs or {})) if result is None else result
 
     def wrap[**P, T](self, function: Callable[P, T]) -> Callable[P, T]:
         """Return a version of `function` that runs inside this context."""
@@ -163,11 +163,8 @@ class Arithmetic(TorchFunctionMode):
 
 def _is_plain_inference(args: tuple[Any, ...]) -> bool:
     """Tell whether a call has fp32 operands and runs with neither gradients nor autocast."""
-    return (
-        not torch.is_grad_enabled()
-        and args[0].dtype == args[1].dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu" if args[0].is_cpu else "cuda")
-    )
+    autocast = torch.is_autocast_enabled("cpu" if args[0].is_cpu else "cuda")
+    return args[0].dtype == args[1].dtype == torch.float32 and not (autocast or torch.is_grad_enabled())
 
 
 def _in_bf16(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

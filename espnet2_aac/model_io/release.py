@@ -60,9 +60,8 @@ def load_release(folder: Path) -> TrainedModel:
     load_strictly(encoder, keep_blocks(encoder_state, layer), path)
     load_strictly(model, state, path)
     size = architecture.embedding_size
-    card = ModelCard(
-        architecture, describe_encoder("beats", {}, encoder), EmbedderCard("instructor", {}, size) if size else None
-    )
+    embedder = EmbedderCard("instructor", {}, size) if size else None
+    card = ModelCard(architecture, describe_encoder("beats", {}, encoder), embedder)
     return TrainedModel(card, encoder, model, CaptionTokenizer.from_pretrained(TrainConfig.tokenizer))
 
 

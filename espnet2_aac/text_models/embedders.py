@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 from sentence_transformers import SentenceTransformer
 
 from espnet2_aac.config import Conf
@@ -65,9 +66,7 @@ class HashedWords:
         pair_weight: The weight of a pair of neighbouring words, where a word has 1. Only pairs reflect word order.
     """
 
-    def __init__(self, device: str, size: int = 384, pair_weight: float = 0.5) -> None:
-        if size < 1:
-            raise AacError(f"embedder_conf: size must be above 0, not {size}")
+    def __init__(self, device: str, size: PositiveInt = 384, pair_weight: float = 0.5) -> None:
         self._size, self._pair_weight = size, pair_weight
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:

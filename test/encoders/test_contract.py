@@ -5,6 +5,8 @@ import transformers
 from espnet2_aac import AacError, check_encoder
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.encoders.base import build_encoder, extract_features, portable_conf
+from espnet2_aac.model_io.load import restore_encoder
+from espnet2_aac.model_io.pack import describe_encoder
 from espnet2_aac.pretrained.weights import BlankParameters
 from test.support.tiny import BEATS_SIZES, noise
 
@@ -67,14 +69,14 @@ def test_every_encoder_keeps_the_contract(name, conf, folders):
 
 
 @pytest.mark.parametrize(("name", "conf"), CASES)
-def test_an_encoder_that_is_built_blank_and_loaded_gives_the_same_features(name, conf, folders):
+def test_an_encoder_that_is_restored_from_its_card_gives_the_same_features(name, conf, folders):
     conf = located(conf, folders)
     encoder, wave = build_encoder(name, conf), [torch.from_numpy(noise(1.0))]
     with BlankParameters():
         blank = build_encoder(name, portable_conf(encoder, conf))
     assert not any(layer.weight.any() for layer in blank.modules() if isinstance(layer, torch.nn.Linear))
-    blank.load_state_dict(encoder.state_dict())
-    assert torch.equal(extract_features(blank, wave)[0], extract_features(encoder, wave)[0])
+    restored = restore_encoder(describe_encoder(name, conf, encoder), encoder.state_dict(), "the test")
+    assert torch.equal(extract_features(restored, wave)[0], extract_features(encoder, wave)[0])
 
 
 @pytest.mark.parametrize("name", ["beats", "ast", "wav2vec2", "whisper"])

@@ -11,7 +11,7 @@ from espnet2_aac.config.model import LoraConf
 from espnet2_aac.model import DECODERS
 from espnet2_aac.model.caption_model import build_decoder
 from espnet2_aac.model.contracts import first_flaw
-from espnet2_aac.pretrained.weights import BlankParameters, load_strictly
+from espnet2_aac.model_io.load import _restore
 from test.model.test_pretrained import LORA, VOCABULARY, memory, write_model
 
 ACCEPTED = [
@@ -39,9 +39,9 @@ def train_save_and_load(conf):
     for parameter in trained.parameters():
         if parameter.requires_grad:
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    with BlankParameters():
-        loaded = build_decoder("language_model", conf, 16, VOCABULARY).eval()
-    load_strictly(loaded, trained.state_dict(), "the test")
+    loaded = _restore(
+        lambda: build_decoder("language_model", conf, 16, VOCABULARY).eval(), trained.state_dict(), False, ""
+    )
     encoded, tokens = memory(), torch.arange(24).view(3, 8)
     assert torch.equal(*(decoder(encoded.memory, encoded.lengths, tokens) for decoder in (trained, loaded)))
     return loaded
@@ -94,3 +94,9 @@ def test_frozen_weights_are_loaded_in_bf16_and_trained_ones_in_fp32(base):
 def test_nothing_is_trained_in_bf16(base, lora_conf):
     with pytest.raises(AacError, match="bf16 is for frozen weights"):
         build_decoder("language_model", base | {"bf16": True, "lora_conf": lora_conf}, 16, VOCABULARY)
+
+
+@pytest.mark.parametrize("name", ["stack", "projector_size"])
+def test_a_size_of_zero_is_refused(base, name):
+    with pytest.raises(AacError, match=f"{name} must be above 0"):
+        build_decoder("language_model", base | {name: 0}, 16, VOCABULARY)
