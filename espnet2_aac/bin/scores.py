@@ -1,19 +1,13 @@
-"""Score a CSV of captions against a table of references, with confidence intervals.
-
-Show the stored scores of many runs: a table for each set, a row for all runs that differ only in their seeds.
-
-Write the page for error analysis of a scored decoding, alone or beside another.
-
-Install what METEOR, SPICE and FENSE need: a Java, the jars, and FENSE's two models. Needs no root.
-"""
+"""The commands for results: `score`, `compare`, `report` and `install-metrics`."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.data.atomic import write_text
+from espnet2_aac.data.atomic import exclusive
 from espnet2_aac.errors import AacError
 
 
@@ -21,93 +15,80 @@ from espnet2_aac.errors import AacError
 def score_command(words: Sequence[str] | None = None) -> None:
     """Score a CSV of captions against a table of references, with confidence intervals."""
     parser = new_parser("score", score_command.__doc__)
-    parser.add_argument("--candidates", type=Path, required=True, metavar="CSV", help="file_name,caption_predicted")
-    parser.add_argument(
-        "--references",
-        type=Path,
-        required=True,
-        metavar="CSV",
-        help="a wide or long table, a data directory, or a Kaldi text or captions file",
-    )
-    parser.add_argument("--baseline", type=Path, metavar="CSV", help="another system, to compare by a paired test")
-    parser.add_argument(
-        "--metrics",
-        nargs="+",
-        default=[],
-        metavar="NAME",
-        help="only these, such as cider_d (default: all that can run)",
-    )
-    parser.add_argument("--encoding", metavar="NAME", help="of the tables that are not UTF-8, such as cp1252 or utf-16")
-    parser.add_argument("--json", action="store_true", help="print fractions, with each clip's scores")
+    add = parser.add_argument
+    add("--candidates", type=Path, required=True, metavar="CSV", help="table of file_name and caption_predicted")
+    references_help = "reference captions, as a table, a data directory, or a Kaldi text file"
+    add("--references", type=Path, required=True, metavar="CSV", help=references_help)
+    add("--baseline", type=Path, metavar="CSV", help="another system's captions, to test the difference from them")
+    add("--metrics", nargs="+", default=[], metavar="NAME", help="metrics to compute, such as cider_d (default: all)")
+    add("--encoding", metavar="NAME", help="text encoding of the tables that are not UTF-8, such as cp1252 or utf-16")
+    add("--json", action="store_true", help="print JSON, with scores as fractions and each clip's scores")
     args = parser.parse_args(words)
 
+    from espnet2_aac.metrics.catalog import require_computed, resolve_names
     from espnet2_aac.metrics.score import score_csv
     from espnet2_aac.reports.tables import score_table
 
-    record = score_csv(args.candidates, args.references, args.metrics, args.baseline, args.encoding)
+    wanted = resolve_names(args.metrics)
+    record = score_csv(args.candidates, args.references, wanted, args.baseline, args.encoding)
     print(json.dumps(record, indent=2) if args.json else score_table(record))
-
-
-_ROW = "a row's name, a pattern for tag/inference_tag such as 'seed*/beam', or a folder"
+    require_computed(wanted, record["not_computed"])
 
 
 @command()
 def compare_command(words: Sequence[str] | None = None) -> None:
-    """Show the stored scores of many runs: a table for each set, a row for all runs that differ only in their seeds."""
+    """Compare the stored scores of many runs in a table. Runs that differ only in their seeds share a row."""
     parser = new_parser("compare", compare_command.__doc__)
-    parser.add_argument(
-        "folders", nargs="+", type=Path, metavar="FOLDER", help="a work folder, an experiment or one decoding"
-    )
-    parser.add_argument("--set", action="append", default=[], help="only this set; may be repeated")
-    parser.add_argument(
-        "--metrics", nargs="+", default=[], metavar="NAME", help="such as cider_d (default: up to 3 that all runs have)"
-    )
-    parser.add_argument("--baseline", metavar="ROW", help=f"{_ROW} (default: the first row)")
-    parser.add_argument(
-        "--name",
-        nargs=2,
-        action="append",
-        default=[],
-        metavar=("ROW", "NAME"),
-        help="rename a row; may be repeated, and named rows come first, in that order",
-    )
-    parser.add_argument("--json", action="store_true", help="print fractions, each seed's score and p-values")
-    parser.add_argument("--csv", type=Path, metavar="FILE", help="also write a line for each row and metric")
-    parser.add_argument("--latex", type=Path, metavar="FILE", help="also write a tabular for each set")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the differences, as .png, .pdf or .svg")
+    add = parser.add_argument
+    add("folders", nargs="+", type=Path, metavar="FOLDER", help="work folders, experiments or decodings to compare")
+    add("--set", action="append", default=[], help="show only the scores on this test set; may be repeated")
+    metrics_help = "metrics to show, such as cider_d (default: up to three that all runs have)"
+    add("--metrics", nargs="+", default=[], metavar="NAME", help=metrics_help)
+    row_help = "ROW is a row's name, a folder, or a pattern for tag/inference_tag such as 'seed*/beam'"
+    add("--baseline", metavar="ROW", help=f"row that the others are compared with (default: the first). {row_help}")
+    name_help = "give a row another name; may be repeated, and named rows come first, in that order"
+    add("--name", nargs=2, action="append", default=[], metavar=("ROW", "NAME"), help=name_help)
+    add("--json", action="store_true", help="print JSON, with scores as fractions, each seed's score and p-values")
+    add("--csv", type=Path, metavar="FILE", help="also write the comparison as CSV, a line for each row and metric")
+    add("--latex", type=Path, metavar="FILE", help="also write the comparison as LaTeX, a tabular for each set")
+    add("--plot", type=Path, metavar="FILE", help="also plot the differences from the baseline, as .png, .pdf or .svg")
     args = parser.parse_args(words)
     if args.plot and args.plot.suffix not in (".png", ".pdf", ".svg"):
         parser.error(f"--plot {args.plot}: its name must end in .png, .pdf or .svg")
 
+    from espnet2_aac.cache.entries import require_replaceable, write_output
     from espnet2_aac.reports.compare import compare
-    from espnet2_aac.reports.compare_formats import as_csv, as_latex, as_markdown, write_plot
+    from espnet2_aac.reports.tables import as_csv, as_latex, as_markdown
 
+    for path in filter(None, (args.csv, args.latex, args.plot)):
+        require_replaceable(path)
     tables = compare(args.folders, args.set, args.metrics, args.baseline, args.name)
     if args.csv:
-        write_text(args.csv, as_csv(tables))
+        write_output(args.csv, as_csv(tables).encode())
     if args.latex:
-        write_text(args.latex, as_latex(tables))
+        write_output(args.latex, as_latex(tables).encode())
     if args.plot:
-        write_plot(tables, args.plot)
+        from espnet2_aac.reports.plots import plot_differences
+
+        write_output(args.plot, plot_differences(tables, args.plot.suffix))
     print(json.dumps({"tables": list(map(asdict, tables))}, indent=2) if args.json else as_markdown(tables))
 
 
 @command()
 def report_command(words: Sequence[str] | None = None) -> None:
-    """Write the page for error analysis of a scored decoding, alone or beside another."""
+    """Write an HTML page that shows each clip's audio, captions and scores, for one decoding or two side by side."""
     parser = new_parser("report", report_command.__doc__)
-    parser.add_argument(
-        "decoding", type=Path, metavar="DECODING", help="exp/TAG/decode/INFERENCE_TAG/SET, or a folder with only one"
-    )
-    parser.add_argument("--baseline", type=Path, metavar="DECODING", help="another system on the same clips")
-    parser.add_argument("--copy-audio", action="store_true", help="into OUT_audio, so that the page can be sent")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.html")
+    add = parser.add_argument
+    decoding_help = "scored decoding to show: exp/TAG/decode/INFERENCE_TAG/SET, or a folder that holds only one"
+    add("decoding", type=Path, metavar="DECODING", help=decoding_help)
+    add("--baseline", type=Path, metavar="DECODING", help="another decoding of the same clips, to show beside it")
+    add("--copy-audio", action="store_true", help="copy the clips into the folder OUT_audio, so the page can be sent")
+    add("-o", "--output", type=Path, required=True, metavar="OUT.html", help="HTML file to write")
     args = parser.parse_args(words)
     if args.output.suffix != ".html":
         parser.error(f"--output {args.output}: its name must end in .html")
 
-    from espnet2_aac.reports.report import audio_folder
-    from espnet2_aac.reports.stored_report import write_stored_report
+    from espnet2_aac.reports.report import audio_folder, write_stored_report
 
     write_stored_report(args.output, args.decoding, args.baseline, args.copy_audio)
     print(f"Wrote {args.output}" + (f". Send it with {audio_folder(args.output)}" if args.copy_audio else ""))
@@ -115,13 +96,22 @@ def report_command(words: Sequence[str] | None = None) -> None:
 
 @command()
 def install_metrics_command(words: Sequence[str] | None = None) -> None:
-    """Install what METEOR, SPICE and FENSE need: a Java, the jars, and FENSE's two models. Needs no root."""
+    """Install the Java, the jars and the models that METEOR, SPICE and FENSE need. This does not need root."""
     parser = new_parser("install-metrics", install_metrics_command.__doc__)
-    parser.add_argument("--no-fense", action="store_true", help="leave out FENSE's models")
+    parser.add_argument("--no-fense", action="store_true", help="do not download FENSE's two models")
     args = parser.parse_args(words)
 
-    from espnet2_aac.metrics.install import install_metrics
+    from espnet2_aac.metrics import fense, java
 
-    if problems := install_metrics(models=not args.no_fense):
+    (home := java.tools_home()).mkdir(parents=True, exist_ok=True)
+    steps = [partial(install, home) for install in (java.install_java, java.install_jars, java.install_corenlp)]
+    problems = []
+    for step in steps if args.no_fense else [*steps, partial(fense.fetch_fense_models)]:
+        try:
+            with exclusive(home / "install"):
+                step()
+        except AacError as error:
+            problems.append(str(error))
+    if problems:
         raise AacError("\n".join(["some metrics stay unavailable; the others work.", *problems]))
     print("Installed.")

@@ -1,83 +1,75 @@
-"""The metrics by name, and which of them this machine can compute."""
+"""Lists the metrics by name, says which of them this machine can compute, and formats their scores."""
 
 from collections.abc import Iterable, Mapping
 
 from espnet2_aac.errors import AacError, closest
-from espnet2_aac.metrics import fense, java
+from espnet2_aac.metrics import AbsMetric, cider, fense, overlap, phrases, sounds, spice
 
-# aac-metrics' names, and ours for people.
-LABELS = {
-    "bleu_1": "BLEU-1",
-    "bleu_2": "BLEU-2",
-    "bleu_3": "BLEU-3",
-    "bleu_4": "BLEU-4",
-    "rouge_l": "ROUGE-L",
-    "meteor": "METEOR",
-    "cider_d": "CIDEr-D",
-    "spice": "SPICE",
-    "spider": "SPIDEr",
-    "spider_fl": "SPIDEr-FL",
-    "fense": "FENSE",
-    "fer": "Fluency error rate",
-    "vocab.cands": "Vocabulary",
-    # Ours, which show what chasing a metric does to captions.
-    "dangling": "Captions that dangle",
-    "top_trigram": "Most common 3-gram",
-}
-OUR_OWN = ("dangling", "top_trigram")
+# The metrics that DCASE reports, under aac-metrics' names and in the order of our tables.
+STANDARD = (
+    *map(overlap.Bleu, (1, 2, 3, 4)),
+    overlap.RougeL(),
+    overlap.Meteor(),
+    cider.CiderDMetric(),
+    spice.Spice(),
+    spice.Spider(),
+    fense.SpiderFl(),
+    fense.Fense(),
+    fense.FluencyErrorRate(),
+    phrases.VocabularySize(),
+)
+METRICS = {metric.name: metric for metric in (*STANDARD, phrases.Dangling(), phrases.TopTrigram())}
+LABELS = {name: metric.label for name, metric in METRICS.items()}
+NOT_ASKED = "not asked for"  # under `not_computed`, where other metrics were named
+
 _ALIASES = {"bleu": ["bleu_1", "bleu_2", "bleu_3", "bleu_4"], "vocab": ["vocab.cands"], "cider": ["cider_d"]}
 
 
+def find(name: str) -> AbsMetric:
+    """Return the metric whose scores are stored under `name`."""
+    return METRICS.get(name) or sounds.find(name)
+
+
 def resolve_names(names: Iterable[str]) -> list[str]:
-    wanted = [full for name in names for key in [name.lower().replace("-", "_")] for full in _ALIASES.get(key, [key])]
+    """Turn what a user typed, such as `CIDEr` or `bleu`, into metric names in the order of our tables.
+
+    Raises:
+        AacError: if a name is unknown.
+    """
+    keys = [name.lower().replace("-", "_") for name in names]
+    wanted = [name for key in keys for name in _ALIASES.get(key, [key])]
     for name in wanted:
-        if name not in LABELS:
-            raise AacError(f"unknown metric {name!r}{closest(name, LABELS)}. Known: {', '.join(LABELS)}")
-    return [name for name in LABELS if name in wanted]
+        if name not in METRICS:
+            raise AacError(f"unknown metric {name!r}{closest(name, METRICS)}. Known: {', '.join(METRICS)}")
+    return [name for name in METRICS if name in wanted]
 
 
 def obstacles() -> dict[str, str]:
-    """The metrics that cannot be computed here, each with the reason and the command that mends it."""
-    found = java.find_java()
-    spice = java.obstacle(found, java.TOKENIZER_JAR, java.SPICE_JAR, *java.CORENLP_JARS)
-    detector = fense.detector_obstacle()
-    reasons = {
-        "meteor": java.obstacle(found, java.TOKENIZER_JAR, java.METEOR_JAR),
-        "spice": spice,
-        "spider": spice,
-        "spider_fl": spice or detector,
-        "fense": detector or fense.sentence_model_obstacle(),
-        "fer": detector,
-    }
-    return {name: reason for name, reason in reasons.items() if reason}
+    """Return the metrics that this machine cannot compute, each with the reason and the command that mends it."""
+    return {name: reason for name, metric in METRICS.items() if (reason := metric.obstacle())}
 
 
 def require_available(names: Iterable[str]) -> None:
-    blocked = obstacles()
-    if problems := [f"{LABELS[name]} cannot be computed: {blocked[name]}" for name in names if name in blocked]:
-        raise AacError("\n".join(problems))
+    """Raise an `AacError` if this machine cannot compute one of the named metrics."""
+    require_computed(names, obstacles())
+
+
+def require_computed(names: Iterable[str], not_computed: Mapping[str, str]) -> None:
+    """Raise an `AacError` that gives the reason for each of the named metrics that is in `not_computed`."""
+    if failed := [name for name in names if name in not_computed]:
+        raise AacError("\n".join(f"{label(name)} cannot be computed: {not_computed[name]}" for name in failed))
 
 
 def by_reason(reasons: Mapping[str, str]) -> dict[str, str]:
-    """From metrics and their reasons to each reason and its metrics' labels."""
-    return {
-        reason: ", ".join(LABELS[name] for name in reasons if reasons[name] == reason) for reason in reasons.values()
-    }
+    """Group missing metrics by their reason: map each reason to its metrics' labels, joined by commas."""
+    return {reason: ", ".join(label(n) for n in reasons if reasons[n] == reason) for reason in reasons.values()}
 
 
 def label(name: str) -> str:
-    if name in LABELS:
-        return LABELS[name]
-    measure, _, kind = name.partition(".")
-    return {"sound_f1": "Sound F1", "sounds_right": "All sounds right"}[measure] + (
-        f", {kind.replace('_', ' ')}" if kind else ""
-    )
-
-
-def scale(name: str) -> int:
-    """Scores are shown in percent, as papers print them. A vocabulary is a count."""
-    return 1 if name == "vocab.cands" else 100
+    """Return the name that tables show for a metric, such as `CIDEr-D` for `cider_d`."""
+    return find(name).label
 
 
 def shown(name: str, value: float, sign: str = "") -> str:
-    return f"{scale(name) * value:{sign}z.{0 if scale(name) == 1 else 1}f}"
+    """Format a score as papers print it: in percent, or as a whole number if it is a count. `sign` may be `+`."""
+    return f"{value:{sign}z.0f}" if find(name).is_count else f"{100 * value:{sign}z.1f}"

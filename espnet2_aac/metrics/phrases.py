@@ -1,13 +1,17 @@
-"""The damage that chasing a metric does to captions: they break off, and they fill up with stock phrases."""
+"""Metrics of the captions alone, which show the damage that training for a score can do.
+
+Such captions use few words, break off, and fill up with stock phrases.
+"""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
 from espnet2_aac.data.captions import normalize_caption
-from espnet2_aac.metrics.statistics import Metric, mean_metric
+from espnet2_aac.metrics import AbsMetric, CaptionSet, PooledMetric
+from espnet2_aac.metrics.statistics import Score, mean_score
 
 type Phrase = tuple[str, str, str]
 
@@ -19,29 +23,71 @@ _OPEN_END = re.compile(
 _CLOSED_END = re.compile(r"\b(a while|(and|turn\w*|switch\w*|go|goes|going|com\w+|kick\w*)( it)? (in|on))$")
 
 
+class VocabularySize(PooledMetric):
+    """The vocabulary is the number of distinct words in all of a system's captions."""
+
+    name, label, is_count = "vocab.cands", "Vocabulary", True
+
+    def compute(self, captions: CaptionSet) -> Score:
+        """Count the distinct words of the set and of each caption."""
+        words = [set(candidate.split()) for candidate in captions.tokenized.candidates]
+        return self.restore(captions, float(len(set().union(*words))), list(map(len, words)))
+
+    def restore(self, captions: CaptionSet, value: float, per_clip: Sequence[float]) -> Score:
+        """Find the clips that use each word, so that a resample can count the words that it still has."""
+        users = _clips_by_item(set(candidate.split()) for candidate in captions.tokenized.candidates)
+
+        def resample(draws: np.ndarray) -> np.ndarray:
+            return sum((draws[:, clips].any(axis=1) for clips in users), np.zeros(len(draws)))
+
+        return Score(value, per_clip, resample, shrinks=True)
+
+
+class Dangling(AbsMetric):
+    """This metric is the share of captions that break off, as in "rain falls on the"."""
+
+    name, label = "dangling", "Captions that dangle"
+
+    def compute(self, captions: CaptionSet) -> Score:
+        """Score a caption that breaks off as 1, and any other as 0."""
+        return mean_score(list(map(dangles, captions.tokenized.candidates)))
+
+
+class TopTrigram(AbsMetric):
+    """This metric is the share of captions that hold the system's most common 3-gram."""
+
+    name, label = "top_trigram", "Most common 3-gram"
+
+    def compute(self, captions: CaptionSet) -> Score:
+        """Score a caption that holds the most common 3-gram as 1, and any other as 0."""
+        holds = np.zeros(len(captions.names))
+        holds[max(_clips_by_item(map(phrases, captions.tokenized.candidates)), key=len, default=[])] = 1
+        return mean_score(holds)
+
+
 def dangles(caption: str) -> bool:
+    """Return whether an English caption ends in a word that cannot end a sentence."""
     text = normalize_caption(caption)
     return bool(_OPEN_END.search(text)) and not _CLOSED_END.search(text)
 
 
 def phrases(caption: str) -> list[Phrase]:
-    """Its distinct 3-grams."""
+    """Return a caption's distinct 3-grams, after normalising it."""
     words = normalize_caption(caption).split()
     return list(dict.fromkeys(zip(words, words[1:], words[2:], strict=False)))
 
 
 def phrase_shares(captions: Iterable[str]) -> dict[Phrase, float]:
-    """The share of the captions that holds each 3-gram."""
+    """Return for each 3-gram the share of the captions that hold it."""
     found = list(map(phrases, captions))
-    return {phrase: count / len(found) for phrase, count in Counter(p for own in found for p in own).items()}
+    counts = Counter(phrase for caption in found for phrase in caption)
+    return {phrase: count / len(found) for phrase, count in counts.items()}
 
 
-def top_phrase_metric(captions: Sequence[str]) -> Metric:
-    """The share of the captions that holds the most common 3-gram. A resample is measured by the same one."""
-    holders = defaultdict(list)
-    for clip, caption in enumerate(captions):
-        for phrase in phrases(caption):
-            holders[phrase].append(clip)
-    holds = np.zeros(len(captions))
-    holds[max(holders.values(), key=len, default=[])] = 1
-    return mean_metric(holds)
+def _clips_by_item(items_by_clip: Iterable[Iterable[Hashable]]) -> list[list[int]]:
+    """Return for each distinct word or phrase the indices of the clips that have it."""
+    clips = defaultdict(list)
+    for clip, items in enumerate(items_by_clip):
+        for item in items:
+            clips[item].append(clip)
+    return list(clips.values())

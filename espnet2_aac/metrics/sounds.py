@@ -1,4 +1,7 @@
-"""For corpora of known sounds: which of them a caption names."""
+"""Metrics for a corpus whose sounds are known, which check that a caption names them.
+
+They read the data directory's file `sounds`, whose lines are `<id> <kind of scene> <noun>...`.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,32 +9,64 @@ from pathlib import Path
 import numpy as np
 
 from espnet2_aac.data.captions import normalize_caption
-from espnet2_aac.data.datadir import read_mapping
-from espnet2_aac.metrics.statistics import Metric, mean_metric, weighted_mean
+from espnet2_aac.data.datadir import read_data_dir, read_mapping
+from espnet2_aac.metrics import AbsMetric, CaptionSet, PooledMetric
+from espnet2_aac.metrics.statistics import Score, mean_score, weighted_mean
 
 
-def sound_metrics(data_dir: Path, ids: Sequence[str], captions: Sequence[str]) -> dict[str, Metric]:
-    """Micro F1, overall and by kind of scene, and the share of captions that name each sound once, and no other.
+class SoundF1(PooledMetric):
+    """Sound F1 is the micro F1 of the sounds that captions name, over all clips or over one `kind` of scene."""
 
-    Empty unless the directory has a file `sounds`, with lines of `<id> <kind> <noun>...`.
-    """
+    def __init__(self, kind: str = "") -> None:
+        self.kind = kind
+        self.name = f"sound_f1.{kind}" if kind else "sound_f1"
+        self.label = f"Sound F1, {kind.replace('_', ' ')}" if kind else "Sound F1"
+
+    def compute(self, captions: CaptionSet) -> Score:
+        """Pool the hits of the clips. A score for one kind of scene has no value for each clip."""
+        clips = _known_and_named(captions)
+        sizes = np.array([len(known) + len(set(named)) for _, known, named in clips])
+        f1 = np.array([2 * len(known.intersection(named)) for _, known, named in clips]) / sizes
+        resample = weighted_mean(f1, np.where([self.kind in ("", kind) for kind, _, _ in clips], sizes, 0))
+        return Score(float(resample(np.ones((1, len(clips))))[0]), None if self.kind else f1.tolist(), resample)
+
+    def restore(self, captions: CaptionSet, value: float, per_clip: Sequence[float]) -> Score:
+        """Compute the score again, which takes no time."""
+        return captions.score(self)
+
+
+class SoundsRight(AbsMetric):
+    """This metric is the share of captions that name each of the clip's sounds once, and no other sound."""
+
+    name, label = "sounds_right", "All sounds right"
+
+    def compute(self, captions: CaptionSet) -> Score:
+        """Score a caption that names exactly its clip's sounds as 1, and any other as 0."""
+        return mean_score([sorted(known) == sorted(named) for _, known, named in _known_and_named(captions)])
+
+
+def sound_metrics(data_dir: Path) -> list[AbsMetric]:
+    """Return the sound metrics of a data directory, or none if it has no file `sounds`."""
     if not (data_dir / "sounds").exists():
-        return {}
-    scenes = {key: value.split() for key, value in read_mapping(data_dir / "sounds").items()}
-    nouns = {noun for _, *present in scenes.values() for noun in present}
-    present = [set(scenes[key][1:]) for key in ids]
-    mentions = [[word for word in normalize_caption(caption).split() if word in nouns] for caption in captions]
-    named = [set(words) for words in mentions]
-    hits = np.array([2 * len(a & b) for a, b in zip(present, named, strict=True)])
-    sizes = np.array([len(a) + len(b) for a, b in zip(present, named, strict=True)])
-    kinds = np.array([scenes[key][0] for key in ids])
+        return []
+    scenes = read_mapping(data_dir / "sounds")
+    kinds = dict.fromkeys(scenes[clip.id].split()[0] for clip in read_data_dir(data_dir) if clip.id in scenes)
+    return [SoundF1(), *map(SoundF1, kinds), SoundsRight()]
 
-    def f1(counted: np.ndarray, per_clip: list[float] | None = None) -> Metric:
-        statistic = weighted_mean(hits / sizes, sizes * counted)
-        return Metric(float(statistic(np.ones((1, len(ids))))[0]), per_clip, statistic)
 
-    return {
-        "sound_f1": f1(np.ones(len(ids)), (hits / sizes).tolist()),
-        **{f"sound_f1.{kind}": f1(kinds == kind) for kind in dict.fromkeys(kinds.tolist())},
-        "sounds_right": mean_metric([sorted(a) == sorted(b) for a, b in zip(present, mentions, strict=True)]),
-    }
+def find(name: str) -> AbsMetric:
+    """Return the sound metric whose scores are stored under `name`, such as `sound_f1.at_once`."""
+    measure, _, kind = name.partition(".")
+    return {"sound_f1": SoundF1(kind), "sounds_right": SoundsRight()}[measure]
+
+
+def _known_and_named(captions: CaptionSet) -> list[tuple[str, set[str], list[str]]]:
+    """Return for each clip its kind of scene, the sounds that it has, and those that its caption names."""
+    assert captions.data_dir
+    scenes = {key: line.split() for key, line in read_mapping(captions.data_dir / "sounds").items()}
+    nouns = {noun for _, *known in scenes.values() for noun in known}
+    by_name = {clip.name: scenes[clip.id] for clip in read_data_dir(captions.data_dir)}
+    return [
+        (by_name[name][0], set(by_name[name][1:]), [word for word in normalize_caption(text).split() if word in nouns])
+        for name, text in zip(captions.names, captions.candidates, strict=True)
+    ]

@@ -1,71 +1,65 @@
-"""SPICE's parsed sentences, kept from one system to the next. Parsing the references is most of its time."""
+"""SPICE, which compares the scene graphs of a caption and its references, and SPIDEr, its mean with CIDEr-D."""
 
-import gzip
-import logging
-import os
 import tempfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from espnet2_aac.cache.entries import read_cached_bytes, user_cache, write_cached_bytes
 from espnet2_aac.cache.keys import digest
-from espnet2_aac.metrics import java
+from espnet2_aac.metrics import AbsMetric, CaptionSet, java
+from espnet2_aac.metrics.cider import CiderDMetric
+from espnet2_aac.metrics.statistics import Score, mean_score
 
-logger = logging.getLogger(__name__)
+_MAX_CACHE_BYTES = 100_000_000  # every system adds its own captions; past this size they are not kept
 
-_MOST_BYTES = 100_000_000  # every system adds its own captions; past this size they are not kept
+
+class Spice(AbsMetric):
+    """SPICE is the F-score of the objects, attributes and relations that a parser finds in a caption."""
+
+    name, label = "spice", "SPICE"
+
+    def obstacle(self) -> str | None:
+        """Return what is missing of an old enough Java, SPICE's jars and its parser, if anything."""
+        return java.obstacle(java.TOKENIZER_JAR, java.SPICE_JAR, *java.CORENLP_JARS)
+
+    def compute(self, captions: CaptionSet) -> Score:
+        """Compute SPICE with its Java program, reusing the sentences that earlier runs parsed."""
+        from aac_metrics.functional import spice
+
+        texts = captions.tokenized
+        with cached_parses(texts.references) as home:
+            options = {"cache_path": str(home), "separate_cache_dir": False, "tmp_path": str(home)}
+            scores = java.run(spice, texts.candidates, texts.references, **options)[1][self.name]
+        return mean_score(scores.nan_to_num(0.0))  # SPICE gives NaN where neither side has a tuple to match
+
+
+class Spider(Spice):
+    """SPIDEr is the mean of CIDEr-D and SPICE."""
+
+    name, label = "spider", "SPIDEr"
+
+    def compute(self, captions: CaptionSet) -> Score:
+        """Average each clip's CIDEr-D and SPICE."""
+        return mean_score((captions.clip_scores(CiderDMetric()) + captions.clip_scores(Spice())) / 2)
 
 
 @contextmanager
-def remembering(references: Sequence[Sequence[str]], scratch: Path) -> Iterator[Path]:
-    """A `cache_path` for aac-metrics' `spice(separate_cache_dir=False)`, which holds these references' earlier parses.
+def cached_parses(references: Sequence[Sequence[str]]) -> Iterator[Path]:
+    """Yield a temporary installation of SPICE whose database holds the sentences parsed for these references before.
 
-    SPICE can hang on a database that another run has open, so each run works on a copy of its own. Only a run
-    that succeeds stores its copy, whole and in one step.
+    Parsing the references takes most of SPICE's time. It can hang on a database that another run has open, so each
+    run works on a copy, and only a run that succeeds stores its copy.
     """
-    installed, home = (java.tools_home() / java.SPICE_JAR).parent, scratch / "spice"
-    private = (home / java.SPICE_JAR).parent
-    database = private / "cache" / "data.mdb"
-    database.parent.mkdir(parents=True)
-    for name in Path(java.SPICE_JAR).name, "lib":
-        (private / name).symlink_to(installed / name)
     key = digest(java.SPICE_JAR, java.CORENLP_JARS, sorted({text for texts in references for text in texts}))
-    stored = _folder() / f"{key}.mdb.gz"
-
-    if known := _load(stored):
-        database.write_bytes(known)
-    yield home
-    if (parses := database.read_bytes()) != known and not (known and len(parses) > _MOST_BYTES):
-        _store(stored, parses)
-
-
-def _folder() -> Path:
-    """The user's, since the installation may be shared and read-only."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "espnet2_aac", "spice")
-
-
-def _load(path: Path) -> bytes:
-    """gzip's checksum keeps a damaged database, which would crash Java, from being used."""
-    try:
-        return gzip.decompress(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return b""
-    except (OSError, EOFError, zlib.error) as error:
-        logger.warning("%s cannot be read (%s), so SPICE parses the references again", path, error)
-        return b""
-
-
-def _store(path: Path, parses: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            (whole := Path(folder, path.name)).write_bytes(gzip.compress(parses, compresslevel=1))
-            whole.replace(path)
-    except OSError as error:
-        logger.warning(
-            "SPICE's parses cannot be kept in %s (%s), so the next system takes as long. "
-            "Set XDG_CACHE_HOME to a folder that you can write",
-            path.parent,
-            error.strerror,
-        )
+    with tempfile.TemporaryDirectory() as home:
+        jar = Path(home, java.SPICE_JAR)
+        database = jar.with_name("cache") / "data.mdb"
+        database.parent.mkdir(parents=True)
+        for name in jar.name, "lib":
+            jar.with_name(name).symlink_to((java.tools_home() / java.SPICE_JAR).with_name(name))
+        database.write_bytes(before := read_cached_bytes(user_cache("spice"), key, ".mdb"))
+        yield Path(home)
+        after = database.read_bytes()
+    if after != before and not (before and len(after) > _MAX_CACHE_BYTES):
+        write_cached_bytes(user_cache("spice"), key, ".mdb", after)

@@ -4,10 +4,9 @@ Stage 12: text-to-audio retrieval, where each reference caption is a query for i
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,30 +21,20 @@ from espnet2_aac.decode.hypothesis import read_nbest
 from espnet2_aac.errors import AacError
 from espnet2_aac.metrics import catalog
 from espnet2_aac.metrics.cider import candidate_scores, oracle_score
-from espnet2_aac.metrics.score import candidates_for
-from espnet2_aac.metrics.sounds import sound_metrics
+from espnet2_aac.metrics.score import Evaluation, candidates_for, evaluate
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.reranking import CAPTIONS_FILE, RANKED_FILE, RERANK_FILE, Reranker, Reranking, scorer_identity
 from espnet2_aac.recipe.statement import all_settings, heading, statement
 from espnet2_aac.train.folder import read_summary
 
-if TYPE_CHECKING:
-    from espnet2_aac.metrics.evaluate import Evaluation
-
-
 SCORES_FILE, REPORT_FILE = "scores.json", "report.html"
 
 
-def evaluate_set(experiment: Experiment, name: str, clips: Sequence[Clip], captions: Sequence[str]) -> "Evaluation":
-    from espnet2_aac.metrics.evaluate import evaluate
-
+def evaluate_set(experiment: Experiment, name: str, clips: Sequence[Clip], captions: Sequence[str]) -> Evaluation:
     # By name, as `espnet2-aac score` orders them, so that both draw the same resamples.
     clips, captions = zip(*sorted(zip(clips, captions, strict=True), key=lambda pair: pair[0].name), strict=True)
-    evaluation = evaluate(
-        [clip.name for clip in clips], captions, [clip.captions for clip in clips], experiment.metrics
-    )
-    sounds = sound_metrics(experiment.workspace.data(name), [clip.id for clip in clips], captions)
-    return replace(evaluation, metrics=evaluation.metrics | sounds)
+    names, references = [clip.name for clip in clips], [clip.captions for clip in clips]
+    return evaluate(names, captions, references, experiment.metrics, experiment.workspace.data(name))
 
 
 @dataclass(frozen=True)
@@ -97,7 +86,7 @@ class Scoring(WholeResult):
         return formats.load("scores", self.folder / SCORES_FILE)
 
     def write(self, device: str) -> None:
-        from espnet2_aac.reports.report import write_report
+        from espnet2_aac.reports.report import Output, write_report
 
         experiment, clips, folder = self.reranker.experiment, self.reranker.clips(self.set_name), self.folder
         stored = read_nbest(folder / RANKED_FILE)
@@ -114,17 +103,8 @@ class Scoring(WholeResult):
             **formats.load("ranked", folder / RERANK_FILE),
         }
         title = f"{experiment.tag}, {experiment.inference_tag}: {self.set_name}"
-        write_report(
-            folder / REPORT_FILE,
-            title,
-            clips,
-            lists,
-            record,
-            self.statement,
-            self._draw_curves(),
-            audio=not clips[0].no_audio,
-            notes_heading=heading(experiment),
-        )
+        output = Output(captions, lists, record)
+        write_report(folder / REPORT_FILE, title, clips, output, self._draw_curves(), heading(experiment))
         formats.save("scores", folder / SCORES_FILE, record)
         experiment.save(folder.parent / PLAN_FILE)  # so that stage 14 can name this decoding
 

@@ -1,1 +1,1 @@
-"""`espnet2-aac compare`: stored scores of many runs in one table."""
+"""Presents results to people: tables, comparisons of runs, plots, the HTML report and the DCASE submission."""

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from espnet2_aac.data.atomic import write_text
 from espnet2_aac.metrics.catalog import LABELS, label, shown
-from espnet2_aac.metrics.evaluate import Evaluation
+from espnet2_aac.metrics.score import Evaluation
 from espnet2_aac.metrics.statistics import difference, interval
-from espnet2_aac.reports.plots import Panel, Point, plot_differences
+from espnet2_aac.reports import compare
+from espnet2_aac.reports.plots import write_plot
 from espnet2_aac.reports.tables import markdown_table, span
 
 _HEADLINES = ("spider_fl", "spider", "cider_d", *LABELS)  # the first that was computed
@@ -24,7 +25,7 @@ class Row:
 
 def write_ablation(table: Path, plot: Path, title: str, rows: Sequence[Row], notes: Sequence[str]) -> None:
     done = {row.name: row.evaluation.metrics for row in rows if row.evaluation}
-    full, clips = done[rows[0].name], len(rows[0].evaluation.names if rows[0].evaluation else ())
+    full, clips = done[rows[0].name], len(rows[0].evaluation.captions.names if rows[0].evaluation else ())
     everywhere = [name for name in full if all(name in metrics for metrics in done.values())]
     headline = next(name for name in _HEADLINES if name in everywhere)
     compared = [name for name in (headline, "sound_f1") if name in everywhere]
@@ -45,8 +46,9 @@ def write_ablation(table: Path, plot: Path, title: str, rows: Sequence[Row], not
             cells.append("not run")
         lines.append(cells)
 
-    points = {row: Point(changes[row, headline]) for row in done}
-    plot_differences([[Panel(title, headline, points)]], "the full model", plot)
+    points = {row: {headline: compare.Cell(0, None, [], changes[row, headline])} for row in done}
+    drawn = [compare.Row(row, [], 1, row == rows[0].name, False, {}, True, points[row], []) for row in done]
+    write_plot([compare.Table(title, clips, [headline], {}, drawn, [])], plot)
     method = (
         f"{clips} clips; scores in percent, with 95 % bootstrap intervals. Differences are paired, from the first row."
     )

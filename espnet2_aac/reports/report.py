@@ -1,13 +1,12 @@
-"""A static page for error analysis: each clip's audio, references and candidates, for one system or two.
+"""Writes the HTML page for error analysis: each clip's audio, references and candidates, for one system or two.
 
-The words that a system's captions miss, and those that they invent.
-
-Where a report's player finds each clip.
+The page needs no server and no network.
 """
 
 import logging
 import os
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -17,21 +16,27 @@ from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader
 
-from espnet2_aac.data.atomic import copy_file, write_text
+from espnet2_aac.cache.entries import require_replaceable, write_output
+from espnet2_aac.data.atomic import write_text
 from espnet2_aac.data.captions import normalize_caption
 from espnet2_aac.data.datadir import TO_THE_END, Clip
 from espnet2_aac.data.formats import Record
-from espnet2_aac.decode.hypothesis import Hypothesis
+from espnet2_aac.decode.hypothesis import Hypothesis, read_nbest
 from espnet2_aac.errors import AacError, listing
 from espnet2_aac.metrics.catalog import label, shown
 from espnet2_aac.metrics.cider import CiderD
-from espnet2_aac.metrics.statistics import Difference
+from espnet2_aac.metrics.statistics import Difference, difference
 from espnet2_aac.progress import progress
-from espnet2_aac.reports.tables import span
+from espnet2_aac.reports.compare import read_runs
+from espnet2_aac.reports.settings import describe, differing
+from espnet2_aac.reports.stored import StoredDecoding, find_decodings, require_pairable
+from espnet2_aac.reports.tables import missing_metrics, span
 
 logger = logging.getLogger(__name__)
 
-
+_CLIP_SCORES = ("spider_fl", "spider", "cider_d", "fense", "meteor", "rouge_l", "sound_f1", "bleu_1")
+_MOST_COLUMNS = 4
+_EXCERPT_RATE = 44100
 _FUNCTION_WORDS = re.compile(
     "a|an|the|some|and|or|but|as|while|when|then|that|which|of|in|on|at|to|by|with|from|for|into|is|are|was|were"
     "|be|been|being|it|its|their|they|them|there|this|has|have|can"
@@ -39,161 +44,180 @@ _FUNCTION_WORDS = re.compile(
 
 
 @dataclass(frozen=True)
+class Output:
+    """What one system gave for a set of clips.
+
+    Attributes:
+        captions: The caption that was scored for each clip.
+        lists: Each clip's candidates, best first. The first is the caption, unless a person has edited that.
+        scores: What `scores.json` holds.
+    """
+
+    captions: Sequence[str]
+    lists: Sequence[Sequence[Hypothesis]]
+    scores: Record
+
+
+@dataclass(frozen=True)
 class WordErrors:
+    """The words that a caption misses, and those that it invents."""
+
     missed: list[str]  # two references have it, or the only one, and the caption has not
     invented: list[str]  # the caption has it, and no reference
 
 
 class Vocabulary:
-    """A set's words. `chirp`, `chirps` and `chirping` are one, under the form that `texts` have most often."""
+    """Finds the words that captions miss or invent, regardless of their endings.
+
+    `chirp`, `chirps` and `chirping` count as one word, under the form that `texts` have most often.
+    """
 
     def __init__(self, texts: Iterable[str]) -> None:
         counts = Counter(word for text in texts for word in normalize_caption(text).split())
         self._forms = {_stem(word): word for word, _ in reversed(counts.most_common())}
 
     def errors(self, caption: str, references: Sequence[str]) -> WordErrors:
+        """Compare a caption's content words with those of its references."""
         said, heard = self._words(caption), Counter(word for text in references for word in self._words(text))
         agreed = {word for word, count in heard.items() if count >= min(2, len(references))}
         return WordErrors(sorted(agreed - said), sorted(said - heard.keys()))
 
     def _words(self, text: str) -> set[str]:
+        """Return the content words of a text, each in its most common form."""
         words = (word for word in normalize_caption(text).split() if not _FUNCTION_WORDS.fullmatch(word))
         return {self._forms.get(_stem(word), word) for word in words}
 
 
-@cache
-def _stem(word: str) -> str:
-    """Without a regular English ending. `ring` and `speed` have none, and `hum` joins `humming`."""
-    word = re.sub(r"(?<=..[^su])s$", "", word)
-    word = re.sub(r"^(.*[aeiouy].*)(ing|(?<!e)ed)$", r"\1", word)
-    word = re.sub(r"(?<=..)e$", "", word)
-    return re.sub(r"(?<=..)i$", "y", re.sub(r"([^aeiou])\1$", r"\1", word))
+def write_report(
+    path: Path, title: str, clips: Sequence[Clip], output: Output, curves: Path | None, notes_heading: str
+) -> None:
+    """Write stage 12's page for one system, which links the audio where it lies.
 
-
-_RATE = 44100
-
-
-def href(target: Path, page: Path) -> str:
-    """Relative, so that the page needs no server."""
-    return "./" + quote(os.fsencode(os.path.relpath(target.resolve(), page.parent.resolve())))
-
-
-def linked_audio(clips: Sequence[Clip], page: Path) -> list[str | None]:
-    """None for a clip that a browser cannot play where it lies: one in an ark, or one channel of a file."""
-
-    def link(clip: Clip) -> str:
-        times = ",".join(f"{seconds:f}" for seconds in clip.span or () if seconds != TO_THE_END)
-        return href(clip.path, page) + (f"#t={times}" if times else "")
-
-    if missing := _missing(clips):
-        logger.warning("%s cannot play %d missing audio files, such as %s", page, len(missing), missing[0])
-    return [link(clip) if clip.offset is None and clip.channel is None else None for clip in clips]
-
-
-def copied_audio(clips: Sequence[Clip], page: Path) -> list[str | None]:
-    """Into a folder beside the page, under numbers, which every file system and archive can hold.
-
-    Of a longer recording, only the clip is given away.
+    Args:
+        path: The page to write.
+        title: The page's title.
+        clips: The clips, in the order of `output`.
+        output: The system's captions, candidates and scores.
+        curves: The picture of the training curves, to be linked.
+        notes_heading: The heading under which the page lists the record's `departures`.
     """
-    from espnet2_aac.audio.clips import read_clip, write_audio
+    notes, curves_link = {notes_heading: output.scores["system"]["departures"]}, _href(curves, path) if curves else None
+    write_text(path, _page(title, clips, _link_audio(clips, path), [output], notes, {}, curves_link))
 
-    if missing := _missing(clips):
-        raise AacError(f"audio files to copy are missing: {listing(missing, 5)}")
-    links: list[str | None] = []
-    for number, clip in enumerate(progress(clips, "audio"), 1):
-        stem = audio_folder(page) / f"{number:05d}"
-        if (clip.span, clip.channel, clip.offset) == (None, None, None):
-            copy_file(clip.path, target := stem.with_suffix(clip.path.suffix))
-        else:
-            write_audio(target := stem.with_suffix(".flac"), read_clip(clip, _RATE).wave, _RATE)
-        links.append(href(target, page))
-    return links
+
+def write_stored_report(path: Path, folder: Path, baseline_folder: Path | None, copy_audio: bool) -> None:
+    """Write the page of a decoding that is already scored, alone or beside a baseline.
+
+    Args:
+        path: The page to write.
+        folder: The decoding, or a folder that holds only one.
+        baseline_folder: Another decoding of the same clips.
+        copy_audio: Copy the audio into `audio_folder(path)`, so that the page can be sent.
+
+    Raises:
+        AacError: if the files have changed since scoring, or if a file that we did not write would be replaced.
+    """
+    require_replaceable(path)
+    decodings = [system := _only_decoding(folder)]
+    if baseline_folder:
+        decodings.append(baseline := _only_decoding(baseline_folder, system.set))
+        require_pairable(system, baseline)
+    runs, outputs = read_runs(decodings), list(map(_read_output, decodings))
+    title, notes, differences = runs[0].name, system.scores["system"]["departures"], {}
+    if baseline_folder:
+        title = f"{runs[0].name} (system) against {runs[1].name} (baseline)"
+        shared = [name for name in system.metric_names if name in baseline.metric_names]
+        differences = {name: difference(system.score(name), baseline.score(name), len(system.names)) for name in shared}
+        usual, (unusual, _) = differing([run.settings for run in runs], runs[1].settings)
+        notes = [f"The system has {describe(unusual)}. The baseline has {describe(usual)}."] if unusual else []
+        notes += _by_role(output.scores["system"]["departures"] for output in outputs)
+    links = (_copy_audio if copy_audio else _link_audio)(system.clips, path)
+    page = _page(f"{title}: {system.set}", system.clips, links, outputs, {"Notes": notes}, differences, None)
+    write_output(path, page.encode())
 
 
 def audio_folder(page: Path) -> Path:
+    """Return the folder beside a page into which its audio is copied."""
     return page.with_name(f"{page.stem}_audio")
 
 
-def _missing(clips: Sequence[Clip]) -> list[str]:
-    return [str(path) for path in dict.fromkeys(clip.path for clip in clips) if not path.is_file()]
+def _only_decoding(folder: Path, preferred_set: str | None = None) -> StoredDecoding:
+    """Return the one scored decoding below a folder, choosing by `preferred_set` if there are several."""
+    found = find_decodings(folder)
+    found = [decoding for decoding in found if decoding.set == preferred_set] or found
+    if len(found) > 1:
+        raise AacError(f"{folder}: holds {len(found)} decodings. Name one: {listing(str(d.folder) for d in found)}")
+    return found[0]
 
 
-_CLIP_SCORES = ("spider_fl", "spider", "cider_d", "fense", "meteor", "rouge_l", "sound_f1", "bleu_1")
-_MOST_COLUMNS = 4
-
-type Lists = Sequence[Sequence[Hypothesis]]  # each clip's candidates, best first
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """A second system on the same clips."""
-
-    lists: Lists
-    scores: Record
-    differences: Mapping[str, Difference]  # the first system's score less this one's, by metric
+def _read_output(decoding: StoredDecoding) -> Output:
+    """Read a decoding's captions and ranked candidates, and check that they belong together."""
+    captions, ranked = decoding.captions.candidates, read_nbest(path := decoding.folder / "ranked.jsonl")
+    was_edited = any("captions.csv" in caution for caution in decoding.scores["system"]["cautions"])
+    for clip, caption in zip(decoding.clips, captions, strict=True):
+        if clip.id not in ranked or not (was_edited or ranked[clip.id].hypotheses[0].text.split() == caption.split()):
+            raise AacError(f"{path}: does not rank the caption of {clip.name!r} first. Run stages 11 and 12 again")
+    return Output(captions, [ranked[clip.id].hypotheses for clip in decoding.clips], decoding.scores)
 
 
-def write_report(
-    path: Path,
+def _page(
     title: str,
     clips: Sequence[Clip],
-    lists: Lists,
-    scores: Record,
-    departures: Sequence[str],
-    curves: Path | None,
-    *,
-    audio: bool = True,
-    notes_heading: str = "Departures from the paper",
-    baseline: Baseline | None = None,
-    copy_audio: bool = False,
-) -> None:
-    """`departures` are listed under `notes_heading`. Without `audio`, the clips' paths are not looked at."""
-    systems = [(lists, scores), *([(baseline.lists, baseline.scores)] if baseline else [])]
-    metrics = [name for name in _CLIP_SCORES if all(record.get(name) is not None for _, record in systems)]
-    metrics = metrics if baseline else metrics[:_MOST_COLUMNS]
-    links = (copied_audio if copy_audio else linked_audio)(clips, path) if audio else [None] * len(clips)
+    links: Sequence[str | None],
+    outputs: Sequence[Output],
+    notes: Mapping[str, Sequence[str]],
+    differences: Mapping[str, Difference],
+    curves: str | None,
+) -> str:
+    """Render the HTML for a system and perhaps its baseline. `notes` are lists of sentences by their heading."""
+    metrics = [name for name in _CLIP_SCORES if all(output.scores.get(name) is not None for output in outputs)]
+    metrics = metrics[:_MOST_COLUMNS] if len(outputs) == 1 else metrics
     cider = CiderD([clip.captions for clip in clips]) if len(clips) > 1 else None
-    captions = [nbest[0].text for own, _ in systems for nbest in own]
-    vocabulary = Vocabulary([*(text for clip in clips for text in clip.captions), *captions])
+    references = [text for clip in clips for text in clip.captions]
+    vocabulary = Vocabulary(references + [caption for output in outputs for caption in output.captions])
 
-    def system(own: Lists, record: Record) -> Record:
-        scorers = list(dict.fromkeys(name for nbest in own for found in nbest for name in found.scores))
+    def system_data(output: Output) -> Record:
+        """Return what the page's script needs of one system: its scorers' names, and each clip's results."""
+        scorers = list(dict.fromkeys(name for nbest in output.lists for found in nbest for name in found.scores))
         results = [
             {
-                "scores": [record["per_clip"][clip.name][name] for name in metrics],
+                "caption": caption,
+                "scores": [output.scores["per_clip"][clip.name][name] for name in metrics],
                 "candidates": _candidates(nbest, scorers, cider, clip.captions),
-                **asdict(vocabulary.errors(nbest[0].text, clip.captions)),
+                **asdict(vocabulary.errors(caption, clip.captions)),
             }
-            for clip, nbest in zip(clips, own, strict=True)
+            for clip, caption, nbest in zip(clips, output.captions, output.lists, strict=True)
         ]
         return {"scorers": scorers, "results": results}
 
-    data = {
-        "metrics": [label(name) for name in metrics],
-        "clips": [
-            {"name": clip.name, "audio": link, "references": clip.captions}
-            for clip, link in zip(clips, links, strict=True)
-        ],
-        "systems": [system(*pair) for pair in systems],
-    }
+    rows = [{"name": c.name, "audio": link, "references": c.captions} for c, link in zip(clips, links, strict=True)]
     environment = Environment(loader=PackageLoader("espnet2_aac.reports"), autoescape=True)
-    page = environment.get_template("report.html").render(
+    return environment.get_template("report.html").render(
         title=title,
-        totals=_totals(scores, baseline),
-        data=data,
-        audio=audio,
-        unplayable=links.count(None),
-        notes=departures,
-        notes_heading=notes_heading,
-        curves=href(curves, path) if curves else None,
+        cautions=_by_role(output.scores["system"].get("cautions", ()) for output in outputs),
+        totals=_totals(outputs, differences),
+        missing=_by_role(missing_metrics(output.scores) for output in outputs),
+        data={"metrics": list(map(label, metrics)), "clips": rows, "systems": list(map(system_data, outputs))},
+        audio=not clips[0].no_audio,
+        notes=notes,
+        curves=curves,
     )
-    write_text(path, page)
+
+
+def _by_role(sentences_by_system: Iterable[Sequence[str]]) -> list[str]:
+    """Join the sentences of a system and its baseline into one list, saying of each whose it is if there are both."""
+    lists = list(sentences_by_system)
+    roles = ["System: ", "Baseline: "] if len(lists) > 1 else [""]
+    return [role + sentence for role, sentences in zip(roles, lists, strict=True) for sentence in sentences]
 
 
 def _candidates(
     nbest: Sequence[Hypothesis], scorers: Sequence[str], cider: CiderD | None, references: Sequence[str]
 ) -> list[list[object]]:
-    """Lists, since 50,000 records would repeat their keys: text, fluent, count, CIDEr-D, score, the scorers'."""
+    """Return a row for each of a clip's candidates: text, fluency, count, CIDEr-D, score, and each scorer's value.
+
+    Rows are lists, since 50,000 records would repeat their keys.
+    """
     qualities = cider.scores((found.text for found in nbest), references) if cider else [None] * len(nbest)
     return [
         [found.text, found.fluent, found.count]
@@ -202,15 +226,70 @@ def _candidates(
     ]
 
 
-def _totals(scores: Record, baseline: Baseline | None) -> list[tuple[str, str, str]]:
-    """Each metric's label, a figure, and a remark on it."""
-    if baseline is None:
+def _totals(outputs: Sequence[Output], differences: Mapping[str, Difference]) -> list[tuple[str, str, str]]:
+    """Return the label, the figure and the interval of each tile at the top of the page."""
+    scores = outputs[0].scores
+    if len(outputs) == 1:
         return [(label(n), shown(n, scores[n]), span(n, *ends)) for n, ends in scores["confidence_intervals"].items()]
-    return [
-        (
-            f"{label(name)}: {shown(name, scores[name])} against {shown(name, baseline.scores[name])}",
-            shown(name, change.value, "+"),
-            span(name, change.low, change.high, "+"),
-        )
-        for name, change in baseline.differences.items()
-    ]
+    titles = {n: f"{label(n)}: {shown(n, scores[n])} against {shown(n, outputs[1].scores[n])}" for n in differences}
+    return [(titles[n], shown(n, d.value, "+"), span(n, d.low, d.high, "+")) for n, d in differences.items()]
+
+
+def _link_audio(clips: Sequence[Clip], page: Path) -> list[str | None]:
+    """Return a link to each clip where it lies, or None if a browser cannot play it: in an ark, or as one channel."""
+    if clips[0].no_audio:
+        return [None] * len(clips)
+
+    def link(clip: Clip) -> str:
+        times = ",".join(f"{seconds:f}" for seconds in clip.span or () if seconds != TO_THE_END)
+        return _href(clip.path, page) + (f"#t={times}" if times else "")
+
+    if missing := _missing_audio(clips):
+        logger.warning("%s cannot play %d missing audio files, such as %s", page, len(missing), missing[0])
+    return [link(clip) if clip.offset is None and clip.channel is None else None for clip in clips]
+
+
+def _copy_audio(clips: Sequence[Clip], page: Path) -> list[str | None]:
+    """Copy the clips into a folder beside the page, and return the links to the copies.
+
+    The copies are numbered, since every file system and archive can hold such names. Of a longer recording, only
+    the clip is copied.
+    """
+    from espnet2_aac.audio.clips import read_clip, write_audio
+
+    if clips[0].no_audio:
+        raise AacError("the set has features but no audio, so there is none to copy")
+    if missing := _missing_audio(clips):
+        raise AacError(f"audio files to copy are missing: {listing(missing, 5)}")
+    copies = []
+    for number, clip in enumerate(clips, 1):
+        is_whole_file = (clip.span, clip.channel, clip.offset) == (None, None, None)
+        target = audio_folder(page) / f"{number:05d}{clip.path.suffix if is_whole_file else '.flac'}"
+        require_replaceable(target)
+        copies.append((clip, is_whole_file, target))
+    with tempfile.TemporaryDirectory() as scratch:
+        excerpt = Path(scratch, "excerpt.flac")
+        for clip, is_whole_file, target in progress(copies, "audio"):
+            if not is_whole_file:
+                write_audio(excerpt, read_clip(clip, _EXCERPT_RATE).wave, _EXCERPT_RATE)
+            write_output(target, (clip.path if is_whole_file else excerpt).read_bytes())
+    return [_href(target, page) for _, _, target in copies]
+
+
+def _missing_audio(clips: Sequence[Clip]) -> list[str]:
+    """Return the paths of the clips' audio files that do not exist."""
+    return [str(path) for path in dict.fromkeys(clip.path for clip in clips) if not path.is_file()]
+
+
+def _href(target: Path, page: Path) -> str:
+    """Return the URL of a file relative to the page, so that the page needs no server."""
+    return "./" + quote(os.fsencode(os.path.relpath(target.resolve(), page.parent.resolve())))
+
+
+@cache
+def _stem(word: str) -> str:
+    """Remove a regular English ending from a word. `ring` and `speed` have none, and `humming` becomes `hum`."""
+    word = re.sub(r"(?<=..[^su])s$", "", word)
+    word = re.sub(r"^(.*[aeiouy].*)(ing|(?<!e)ed)$", r"\1", word)
+    word = re.sub(r"(?<=..)e$", "", word)
+    return re.sub(r"(?<=..)i$", "y", re.sub(r"([^aeiou])\1$", r"\1", word))

@@ -1,16 +1,11 @@
-"""The settings that a decoding's scores depend on, as flat keys such as `finetune.optim_conf.lr`.
-
-Which settings set each system apart, under the shortest names that still tell them from all others.
-"""
+"""Finds the settings in which scored runs differ, and gives each the shortest name that tells it from the others."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from espnet2_aac.data.formats import Record, parse_json
-from espnet2_aac.reports.stored import StoredDecoding
+from espnet2_aac.data.formats import Record
 
 _NO_EFFECT = re.compile(
     r"version|workdir|(inference_)?tag|test_sets|metrics|ngpu|other_encoder_args|submission_.*|inference\.batch_size"
@@ -26,131 +21,105 @@ _WEIGHT = "inference.rerank_conf."
 
 @dataclass(frozen=True)
 class Settings:
-    stored: Record
-    knows_training: bool = True
-    knows_decoding: bool = True
-    lists_all: bool = True  # a key that is absent was not set, and is not just newer than the run
+    """The settings that a decoding's scores depend on.
 
-    @property
-    def complete(self) -> bool:
-        return self.knows_decoding and (self.knows_training or not self.trained_here)
+    Attributes:
+        stored: The values, under flat keys such as `finetune.optim_conf.lr`.
+        complete: Whether the settings of both training and decoding are known.
+        lists_all: Whether a key that is absent was not set. Otherwise its value is unknown.
+    """
+
+    stored: Record
+    complete: bool = True
+    lists_all: bool = True
+
+    @classmethod
+    def of(cls, scores: Record) -> "Settings":
+        """Return the settings that a record of `scores.json` holds."""
+        system = scores["system"]
+        return cls(system["settings"], system.get("settings_complete", True), system.get("lists_all_settings", True))
 
     @property
     def members(self) -> list[str]:
+        """The tags of the ensemble's members, or none if the system is one model."""
         tags = self.stored.get("ensemble_tags") or []
         return tags.split() if isinstance(tags, str) else list(tags)
 
     @property
     def trained_here(self) -> bool:
-        """An ensemble or an imported model owes nothing to its own experiment's training settings."""
+        """Whether the model comes from this experiment's training, as an ensemble or an imported model does not."""
         model = self.stored.get("inference_aac_model")
         return not self.members and (not model or (model.endswith(".pth") and "/" not in model))
 
     def applies(self, key: str) -> bool:
-        """Whether the setting is known, and has an effect on this run."""
+        """Return whether a setting is known, and has an effect on this run."""
         unused = _UNUSED_BY.get(self.stored.get("inference.method", ""))
         if _NO_EFFECT.fullmatch(key) or (unused and unused.fullmatch(key)):
             return False
         return (self.lists_all or key in self.stored) and (self.trained_here or bool(_DECODING.fullmatch(key)))
 
     def value(self, key: str) -> Any:
-        """All ways to leave a setting out give the same."""
+        """Return a setting's value. One that is empty or absent is None, or 0 if it is a reranking weight."""
         if (value := self.stored.get(key)) not in (None, "", []):
             return value
         return 0 if key.startswith(_WEIGHT) else None
 
     def effective(self, *, seeds: bool, decoding: bool = True) -> Record:
-        """The settings that are set and have an effect."""
+        """Return the settings that are set and have an effect, with or without the seeds and those of decoding."""
         return {
             key: self.value(key)
             for key in self.stored
             if self.applies(key) and self.value(key) != Settings({}).value(key)
-            if (seeds or not is_seed(key)) and (decoding or not _DECODING.fullmatch(key))
+            if (seeds or not _is_seed(key)) and (decoding or not _DECODING.fullmatch(key))
         }
 
 
-def is_seed(key: str) -> bool:
-    return re.split(r"[._]", key)[-1] == "seed"
-
-
-def read_settings(decoding: StoredDecoding) -> Settings:
-    system = decoding.scores["system"]
-    return Settings(system["settings"]) if "settings" in system else _vouched_for(decoding)
-
-
-def _vouched_for(decoding: StoredDecoding) -> Settings:
-    """The first release stored only an experiment's last call, which may have been for another model or decoding."""
-    system, folder = decoding.scores["system"], decoding.experiment
-    plan = _read(folder / "experiment.json")
-    own = {"inference.method": system["method"], "inference.tune_rerank": bool(system["tuning"])}
-    if not system["tuning"]:
-        own |= {_WEIGHT + name: weight for name, weight in system["weights"].items()}
-
-    same_tag = plan.get("inference_tag") == decoding.inference_tag and decoding.set in plan.get("test_sets", ())
-    knows_decoding = same_tag and all(plan.get(k) == v for k, v in own.items() if Settings(own).applies(k))
-    as_planned = all(
-        plan.get(f"{phase}.{key}", value) == value
-        for phase in ("pretrain", "finetune")
-        for key, value in _read(folder / phase / "settings.json").items()
-    )
-    is_its_model = _read(folder / "finetune" / "summary.json").get("digest") == system["model"]
-    if is_its_model:
-        own["inference_aac_model"] = ""
-    elif not plan.get("inference_aac_model"):
-        knows_decoding = False  # the call names the experiment's model, and these scores are another's
-    knows_training = bool(plan) and as_planned and is_its_model
-    known = {k: v for k, v in plan.items() if (knows_decoding if _DECODING.fullmatch(k) else knows_training)}
-    return Settings(known | own, knows_training, knows_decoding, lists_all=False)
-
-
-def _read(path: Path) -> Record:
-    return dict(_leaves(parse_json(path.read_bytes(), path), ())) if path.exists() else {}
-
-
-def _leaves(node: Any, route: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-    """The trainer's keys lie a level deeper in the file than in a config."""
-    if not isinstance(node, dict):
-        yield ".".join(part for part in route if part != "trainer"), node
-        return
-    for key, child in node.items():
-        yield from _leaves(child, (*route, key))
-
-
 def differing(systems: Sequence[Settings], baseline: Settings) -> tuple[Record, list[Record]]:
-    """The commonest value of each setting that differs, and for each system the values that are not that one."""
-    keys = [key for key in dict.fromkeys(key for settings in systems for key in settings.stored) if not is_seed(key)]
+    """Find the settings in which the systems differ, apart from their seeds.
+
+    Returns:
+        The most common value of each such setting, and for each system its values that are not the most common.
+        In a tie, the value of `baseline` counts as the most common.
+    """
+    keys = [key for key in dict.fromkeys(key for settings in systems for key in settings.stored) if not _is_seed(key)]
     columns = {key: {row: s.value(key) for row, s in enumerate(systems) if s.applies(key)} for key in keys}
     columns = _phases_joined({key: column for key, column in columns.items() if column})
     first = next(row for row, settings in enumerate(systems) if settings is baseline)
     usual: Record = {}
-    own: list[Record] = [{} for _ in systems]
+    unusual: list[Record] = [{} for _ in systems]
     for key, column in columns.items():
         values = [column[row] for row in sorted(column, key=lambda row: row != first)]  # the baseline's wins a tie
         if values.count(common := max(values, key=values.count)) < len(values):
-            usual[name := _shortest(key, list(columns))] = common
+            usual[name := _shortest_name(key, list(columns))] = common
             for row, value in column.items():
                 if value != common:
-                    own[row][name] = value
-    return usual, own
+                    unusual[row][name] = value
+    return usual, unusual
 
 
-def worded(settings: Record) -> str:
-    return ", ".join(f"{key} {_value(value)}" for key, value in settings.items())
+def describe(settings: Record) -> str:
+    """Write settings as one line of text, such as `lr 0.002, method beam`."""
+    return ", ".join(f"{key} {_format_value(value)}" for key, value in settings.items())
+
+
+def _is_seed(key: str) -> bool:
+    """Return whether a setting is a random seed."""
+    return re.split(r"[._]", key)[-1] == "seed"
 
 
 def _phases_joined(columns: dict[str, dict[int, Any]]) -> dict[str, dict[int, Any]]:
-    """A setting that is always the same in pre-training and fine-tuning is one setting."""
+    """Merge `pretrain.X` and `finetune.X` into one setting `X` where every system has the same value for both."""
     joined = {}
     for key, column in columns.items():
         phase, _, rest = key.partition(".")
-        is_shared = phase in ("pretrain", "finetune") and columns.get(f"pretrain.{rest}") == columns.get(
-            f"finetune.{rest}"
-        )
+        is_alike = columns.get(f"pretrain.{rest}") == columns.get(f"finetune.{rest}")
+        is_shared = phase in ("pretrain", "finetune") and is_alike
         joined[rest if is_shared and rest not in columns else key] = column
     return joined
 
 
-def _shortest(key: str, keys: Sequence[str]) -> str:
+def _shortest_name(key: str, keys: Sequence[str]) -> str:
+    """Return the shortest ending of a dotted key that no other key has, such as `lr`."""
     parts = key.split(".")
     endings = [".".join(parts[start:]) for start in reversed(range(len(parts)))]
     if parts[-2:-1] == ["rerank_conf"]:
@@ -158,9 +127,10 @@ def _shortest(key: str, keys: Sequence[str]) -> str:
     return next((e for e in endings if not any(f".{k}".endswith(f".{e}") for k in keys if k != key)), key)
 
 
-def _value(value: Any) -> str:
+def _format_value(value: Any) -> str:
+    """Write a setting's value as a config would, with a list's items between spaces."""
     if isinstance(value, list):
-        return " ".join(map(_value, value))
+        return " ".join(map(_format_value, value))
     if value is None or isinstance(value, bool):
         return str(value).lower()
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.metrics import install, java
+from espnet2_aac.metrics import java
 from espnet2_aac.pretrained.download import Remote
 from espnet2_aac.text_models import fluency
 from test.support.servers import Files, serve
@@ -36,9 +36,9 @@ def test_java_versions_are_read_and_spice_needs_an_old_one(home, version, major)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(fake_java(version))
         path.chmod(0o755)
-    assert (found := java.find_java()).major == major
-    assert java.obstacle(found, java.METEOR_JAR) is None
-    assert (java.obstacle(found, java.SPICE_JAR) is None) == (major <= 14)
+    assert java.find_java().major == major
+    assert java.obstacle(java.METEOR_JAR) is None
+    assert (java.obstacle(java.SPICE_JAR) is None) == (major <= 14)
 
 
 def test_java_comes_from_its_publisher_without_conda(home):
@@ -50,8 +50,8 @@ def test_java_comes_from_its_publisher_without_conda(home):
         package = {"link": f"{address}/jre", "checksum": hashlib.sha256(archive.getvalue()).hexdigest()}
         server.files["api"] = [{"binary": {"package": package}}]
         with pytest.raises(AacError, match="JAVA_HOME"):
-            install.install_java(home, f"{address}/gone")
-        install.install_java(home, f"{address}/api")
+            java.install_java(home, f"{address}/gone")
+        java.install_java(home, f"{address}/api")
     assert java.find_java() == java.Java(home / "java/jdk-11-jre/bin/java", 11)
 
 
@@ -61,8 +61,8 @@ def test_corenlp_comes_from_its_publisher_without_maven(home):
             zipped.writestr(f"stanford-corenlp-full-2015-12-09/{Path(jar).name}", jar)
     with serve(Files({"zip": archive.getvalue()})) as address:
         with pytest.raises(AacError, match="wrong sha1"):
-            install.install_corenlp(home, Remote(f"{address}/zip", "sha1:0"))
-        install.install_corenlp(home, Remote(f"{address}/zip", f"sha1:{hashlib.sha1(archive.getvalue()).hexdigest()}"))
+            java.install_corenlp(home, Remote(f"{address}/zip", "sha1:0"))
+        java.install_corenlp(home, Remote(f"{address}/zip", f"sha1:{hashlib.sha1(archive.getvalue()).hexdigest()}"))
     assert [(home / jar).read_text() for jar in java.CORENLP_JARS] == list(java.CORENLP_JARS)
 
 
@@ -77,3 +77,14 @@ def test_the_fluency_detector_is_kept_only_with_its_checksum(tmp_path, monkeypat
         assert not fluency.detector_path().exists()
         monkeypatch.setitem(fluency._SHA256, name, hashlib.sha256(b"weights").hexdigest())
         assert fluency.fetch_detector().read_bytes() == b"weights"
+
+
+def test_each_part_that_cannot_be_installed_is_named_and_the_others_are_still_tried(home, cli, monkeypatch):
+    def fail(folder):
+        raise AacError("no Java today")
+
+    monkeypatch.setattr(java, "install_java", fail)
+    monkeypatch.setattr(java, "install_jars", lambda folder: (folder / "jars").touch())
+    monkeypatch.setattr(java, "install_corenlp", lambda folder: (folder / "corenlp").touch())
+    assert "no Java today" in cli("install-metrics", "--no-fense", succeeds=False).err
+    assert (home / "jars").exists() and (home / "corenlp").exists()

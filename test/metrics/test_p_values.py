@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from espnet2_aac.metrics.evaluate import evaluate
-from espnet2_aac.metrics.resampling import meteor_statistic
-from espnet2_aac.metrics.statistics import Metric, difference, mean_metric
+from espnet2_aac.metrics import CaptionSet
+from espnet2_aac.metrics.overlap import Meteor
+from espnet2_aac.metrics.score import evaluate
+from espnet2_aac.metrics.statistics import difference, mean_score
 from espnet2_aac.reports.tables import score_table
 
 
@@ -24,18 +25,18 @@ def test_two_bleu_scores_of_zero_do_not_differ_by_their_smoothing(monkeypatch):
 
 def test_pooled_meteor_does_not_differ_where_no_clip_does():
     per_clip = np.random.default_rng(0).random(30).tolist()
-    statistic = meteor_statistic(per_clip, [["a dog barks"]] * 30)
-    assert_no_evidence(difference(Metric(0.501, per_clip, statistic), Metric(0.5, per_clip, statistic), 30))
+    captions = CaptionSet(["clip"] * 30, ["a dog"] * 30, [["a dog barks"]] * 30, use_java=False)
+    assert_no_evidence(difference(*(Meteor().restore(captions, value, per_clip) for value in (0.501, 0.5)), 30))
 
 
 def test_scores_do_not_differ_by_the_rounding_of_float32():
     scores = np.random.default_rng(0).random(30, dtype=np.float32)
-    assert_no_evidence(difference(mean_metric(np.nextafter(scores, 1)), mean_metric(scores), 30))
+    assert_no_evidence(difference(mean_score(np.nextafter(scores, 1)), mean_score(scores), 30))
 
 
 @pytest.mark.parametrize(("clips", "least"), [(1, 1), (2, 0.5), (5, 1 / 16)])
 def test_few_clips_prove_no_more_than_as_many_coins(clips, least):
-    assert difference(mean_metric([0.6] * clips), mean_metric([0.5] * clips), clips).p_value == least
+    assert difference(mean_score([0.6] * clips), mean_score([0.5] * clips), clips).p_value == least
 
 
 def test_no_p_value_is_printed_as_zero():

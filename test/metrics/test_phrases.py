@@ -1,7 +1,7 @@
 import pytest
 
-from espnet2_aac.metrics.evaluate import evaluate
 from espnet2_aac.metrics.phrases import dangles
+from espnet2_aac.metrics.score import evaluate
 
 
 @pytest.mark.parametrize("end", ["and a", "in the", "and", "while it is", "with", "on", "in"])

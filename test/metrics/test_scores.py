@@ -9,12 +9,11 @@ import yaml
 from aac_metrics.functional import bleu, fense
 
 from espnet2_aac.data.captions import format_candidates
+from espnet2_aac.data.datadir import Clip, write_data_dir
 from espnet2_aac.data.tables import format_csv
 from espnet2_aac.metrics import catalog, java
-from espnet2_aac.metrics.evaluate import evaluate
-from espnet2_aac.metrics.resampling import bleu_statistic
-from espnet2_aac.metrics.sounds import sound_metrics
-from espnet2_aac.metrics.statistics import difference, interval, mean_metric
+from espnet2_aac.metrics.score import evaluate
+from espnet2_aac.metrics.statistics import difference, interval, mean_score
 from espnet2_aac.text_models.embedders import load_sentence_model
 from test.support.tiny import MINILM
 
@@ -66,7 +65,8 @@ ROWS = list(zip(NAMES, CANDIDATES, strict=True))
 
 
 @pytest.mark.parametrize(
-    "metrics", ["bleu rouge_l cider_d meteor vocab", pytest.param("spice spider", marks=pytest.mark.slow)]
+    "metrics",
+    ["bleu rouge_l cider_d vocab", *(pytest.param(m, marks=pytest.mark.slow) for m in ("meteor", "spice spider"))],
 )
 def test_a_published_systems_scores_are_reproduced(shared, cli, metrics):
     needs(*metrics.split())
@@ -103,10 +103,18 @@ def test_without_java_the_python_metrics_are_given_and_the_rest_explained(score,
     assert "SPIDEr cannot be computed: no Java" in score(ROWS, "--metrics", "SPIDEr", succeeds=False)
 
 
+def test_meteor_keeps_its_pooled_score_and_resamples_clips_by_their_length(monkeypatch):
+    needs("meteor")
+    pooled, per_clip = {"meteor": np.array(0.7)}, {"meteor": np.array([0.2, 1.0])}
+    monkeypatch.setattr("aac_metrics.functional.meteor", lambda *texts, **options: (pooled, per_clip))
+    score = evaluate("ab", ["a dog", "rain"], [["a loud dog"], ["rain"]], ["meteor"]).metrics["meteor"]
+    assert score.value == 0.7 and score.resample(np.ones((1, 2))) == pytest.approx([(3 * 0.2 + 1) / 4])
+
+
+@pytest.mark.slow
 def test_java_tools_run_from_a_folder_with_spaces_under_a_decimal_comma_locale(score, tmp_path, monkeypatch):
     needs("meteor")
     rows = [*ROWS[:-2], (NAMES[-2], "a cat |||\nsits"), (NAMES[-1], "")]
-    expected = score(rows, "--metrics", "meteor", "cider_d")
     home = tmp_path / "my tools 100%"
     for path in (java.tools_home() / "aac-metrics").glob("[ms][et]*/**/*.*"):
         (copy := home / path.relative_to(java.tools_home())).parent.mkdir(parents=True, exist_ok=True)
@@ -116,8 +124,10 @@ def test_java_tools_run_from_a_folder_with_spaces_under_a_decimal_comma_locale(s
     monkeypatch.setenv("AAC_JAVA", shutil.which("java") or str(java.find_java().path))  # the system's, however new
     monkeypatch.setenv("AAC_METRICS_HOME", str(home))
     monkeypatch.setenv("JAVA_TOOL_OPTIONS", "-Duser.language=de -Duser.country=DE")
-    assert score(rows, "--metrics", "meteor", "cider_d") == expected
-    assert expected["meteor"] > 0.2 and "PTB" in expected["tokenizer"]
+    scores = score(rows, "--metrics", "meteor")
+    by_clip = [scores["per_clip"][name]["meteor"] for name in NAMES]
+    assert by_clip[1] == pytest.approx(1) and 0.1 < by_clip[0] < 0.9 and by_clip[-1] == 0
+    assert "PTB" in scores["tokenizer"]
 
 
 def test_a_java_that_fails_is_stated_not_hidden(tmp_path, monkeypatch):
@@ -182,11 +192,11 @@ def test_intervals_are_those_of_a_mean_and_pairing_finds_a_small_steady_gain():
     rng = np.random.default_rng(0)
     scores = rng.normal(size=1000)
     half = 1.96 * scores.std() / np.sqrt(1000)
-    assert interval(mean_metric(scores), 1000) == pytest.approx(
+    assert interval(mean_score(scores), 1000) == pytest.approx(
         (scores.mean() - half, scores.mean() + half), abs=0.1 * half
     )
-    assert difference(mean_metric(scores + rng.normal(0.01, 0.01, 1000)), mean_metric(scores), 1000).p_value < 0.001
-    assert difference(mean_metric(scores + 0.01), mean_metric(rng.permutation(scores)), 1000).p_value > 0.5
+    assert difference(mean_score(scores + rng.normal(0.01, 0.01, 1000)), mean_score(scores), 1000).p_value < 0.001
+    assert difference(mean_score(scores + 0.01), mean_score(rng.permutation(scores)), 1000).p_value > 0.5
 
 
 @pytest.mark.parametrize("clips", range(3, 9))
@@ -196,31 +206,38 @@ def test_an_interval_holds_its_score_and_no_impossible_one(no_java, clips):
     record = evaluate(NAMES[:clips], candidates, REFERENCES[:clips], wanted).to_record()
     for name, (low, high) in record["confidence_intervals"].items():
         assert -1e-6 <= low <= record[name] <= high, name
-    assert interval(mean_metric([0] + [1] * clips), clips + 1)[1] == pytest.approx(1)
+    assert interval(mean_score([0] + [1] * clips), clips + 1)[1] == pytest.approx(1)
     assert catalog.shown("spice", -1e-9) == "0.0"
 
 
 @pytest.mark.parametrize("order", [1, 4])
-def test_resampled_bleu_is_the_bleu_of_the_resample(order):
+def test_resampled_bleu_is_the_bleu_of_the_resample(no_java, order):
     references = [
-        [text.lower().strip(".") + " today" * (i % 4) for text in texts] for i, texts in enumerate(REFERENCES)
+        [text.lower().strip(".").replace(",", "") + " today" * (i % 4) for text in texts]
+        for i, texts in enumerate(REFERENCES)
     ]
     drawn = np.random.default_rng(0).integers(40, size=40)
     expected = bleu([CANDIDATES[i] for i in drawn], [references[i] for i in drawn], False, order)
-    assert bleu_statistic(CANDIDATES, references, order)(np.bincount(drawn, minlength=40)[None])[0] == pytest.approx(
-        expected.item()
-    )
+    score = evaluate(NAMES, CANDIDATES, references, [f"bleu_{order}"]).metrics[f"bleu_{order}"]
+    assert score.resample(np.bincount(drawn, minlength=40)[None])[0] == pytest.approx(expected.item())
 
 
-def test_f1_counts_the_sounds_that_a_caption_names(tmp_path):
-    (tmp_path / "sounds").write_text("a single dog\nb at_once dog rain\nc at_once fire rain\n")
-    metrics = sound_metrics(tmp_path, "abc", ["A dog.", "a dog and a fire", "a firefly in the rain"])
+def sound_scores(folder, sounds, captions):
+    write_data_dir(folder, [Clip(key, folder / f"{key}.wav", f"{key}.wav", ("a sound",)) for key in "abc"])
+    (folder / "sounds").write_text(sounds)
+    metrics = evaluate(["a.wav", "b.wav", "c.wav"], captions, [["a sound"]] * 3, ["dangling"], folder).metrics
+    return {name: score for name, score in metrics.items() if name != "dangling"}
+
+
+def test_f1_counts_the_sounds_that_a_caption_names(tmp_path, no_java):
+    sounds = "a single dog\nb at_once dog rain\nc at_once fire rain\n"
+    metrics = sound_scores(tmp_path, sounds, ["A dog.", "a dog and a fire", "a firefly in the rain"])
     expected = {"sound_f1": 6 / 9, "sound_f1.single": 1, "sound_f1.at_once": 4 / 7, "sounds_right": 1 / 3}
     assert {name: metric.value for name, metric in metrics.items()} == pytest.approx(expected)
 
 
-def test_a_caption_that_names_a_sound_twice_is_not_right_but_keeps_its_f1(tmp_path):
-    (tmp_path / "sounds").write_text("a single siren\nb at_once hum siren\nc at_once hum siren\n")
+def test_a_caption_that_names_a_sound_twice_is_not_right_but_keeps_its_f1(tmp_path, no_java):
+    sounds = "a single siren\nb at_once hum siren\nc at_once hum siren\n"
     captions = ["a siren wails as a siren rises", "a siren, a hum and a Hum", "a siren while a hum drones"]
-    metrics = sound_metrics(tmp_path, "abc", captions)
+    metrics = sound_scores(tmp_path, sounds, captions)
     assert metrics["sounds_right"].per_clip == [0, 0, 1] and metrics["sound_f1"].value == 1

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from espnet2_aac.metrics import statistics
-from espnet2_aac.metrics.statistics import average, difference, difference_over_seeds, mean_metric
+from espnet2_aac.metrics.statistics import average, difference, difference_over_seeds, mean_score
 
 CLIPS, TRIALS, GAIN = 60, 400, 0.3
 
@@ -20,7 +20,7 @@ def simulate(rng, seeds, luck, paired):
     hardness, trainings = rng.normal(0, 2, CLIPS), rng.normal(0, paired, (seeds[0], 1))
     return [
         [
-            mean_metric(scores)
+            mean_score(scores)
             for scores in gain
             + hardness
             + rng.normal(0, 0.5, CLIPS)
@@ -57,7 +57,7 @@ def test_an_interval_over_clips_alone_does_not(few_resamples):
 def test_where_all_clips_agree_it_is_students_or_welchs_test(paired):
     ours, theirs = [0.41, 0.35, 0.39], [0.36, 0.33, 0.35]
     expected = stats.ttest_rel(ours, theirs) if paired else stats.ttest_ind(ours, theirs, equal_var=False)
-    sides = ([mean_metric([score] * 30) for score in side] for side in (ours, theirs))
+    sides = ([mean_score([score] * 30) for score in side] for side in (ours, theirs))
     change = difference_over_seeds(*sides, 30, paired)
     assert (change.low, change.high, change.p_value) == pytest.approx(
         (*expected.confidence_interval(), expected.pvalue)
@@ -65,11 +65,11 @@ def test_where_all_clips_agree_it_is_students_or_welchs_test(paired):
 
 
 def test_an_ensemble_varies_less_than_one_model():
-    seeds, lone = [mean_metric([score] * 30) for score in (0.1, 0.2, 0.3)], [mean_metric([0.2] * 30)]
+    seeds, lone = [mean_score([score] * 30) for score in (0.1, 0.2, 0.3)], [mean_score([0.2] * 30)]
     one, three = (difference_over_seeds(lone, seeds, 30, False, members).high for members in (1, 3))
     assert (one, three) == pytest.approx(stats.t.ppf(0.975, 2) * 0.1 * np.sqrt([1 / 3 + 1, 1 / 3 + 1 / 3]))
 
 
 def test_equal_systems_do_not_differ():
-    seeds = [mean_metric(scores) for scores in np.random.default_rng(0).random((3, 30))]
+    seeds = [mean_score(scores) for scores in np.random.default_rng(0).random((3, 30))]
     assert difference_over_seeds(seeds, seeds, 30, True) == statistics.Difference(0, 0, 0, 1)

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from espnet2_aac.metrics import java
-from espnet2_aac.metrics.evaluate import evaluate
-from espnet2_aac.metrics.spice import remembering
+from espnet2_aac.metrics.score import evaluate
+from espnet2_aac.metrics.spice import cached_parses
 from test.metrics.test_scores import CANDIDATES, NAMES, REFERENCES, needs
 
 
@@ -22,12 +22,12 @@ def database(home):
 
 
 @pytest.fixture
-def parse(tmp_path_factory):
+def parse():
     """Does to the database what SPICE does, and returns what it held before."""
 
     def run(added, references=REFERENCES, before_the_end=lambda: None):
-        with remembering(references, tmp_path_factory.mktemp("scratch")) as home:
-            known = database(home).read_bytes() if database(home).exists() else b""
+        with cached_parses(references) as home:
+            known = database(home).read_bytes()
             database(home).write_bytes(known + added)
             before_the_end()
         return known
@@ -52,7 +52,8 @@ def test_overlapping_runs_never_see_each_others_unfinished_work(parse):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_killed_run_changes_nothing(parse):
+def test_a_killed_run_changes_nothing(parse, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     parse(b"a")
     run = multiprocessing.get_context("fork").Process(
         target=parse, args=(b"half", REFERENCES, lambda: os.kill(os.getpid(), signal.SIGKILL))
@@ -63,11 +64,11 @@ def test_a_killed_run_changes_nothing(parse):
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-8] + bytes(4) + data[-4:]])
-def test_a_damaged_file_is_stated_and_replaced(parse, cache, caplog, damage):
+def test_a_damaged_file_is_replaced(parse, cache, damage):
     parse(b"a" * 100)
     (stored,) = cache.rglob("*.gz")
     stored.write_bytes(damage(stored.read_bytes()))
-    assert parse(b"b") == b"" and "parses the references again" in caplog.text
+    assert parse(b"b") == b""
     assert parse(b"") == b"b"
 
 
@@ -97,3 +98,34 @@ def test_spice_scores_alike_with_the_cache_side_by_side_and_writes_nothing_to_th
     stored = files(cache)
     assert spice(second) == alone and files(cache) == stored, "it had nothing new to parse"
     assert files(java.tools_home() / "aac-metrics") == installed
+
+
+@pytest.mark.parametrize(("machine", "uses_cache"), [("x86_64", True), ("aarch64", False)])
+def test_spice_gets_its_database_only_where_lmdbjni_has_a_build(tmp_path, monkeypatch, cache, machine, uses_cache):
+    needs("spice")
+    (stand_in := tmp_path / "java").write_text(
+        f"""#!/bin/sh
+if [ "$1" = -version ]; then echo 'openjdk version "11.0.1"' >&2; exit; fi
+echo "$@" > "{tmp_path}/arguments"
+for arg; do
+  case $last in
+    -cache) echo parses > "$arg/data.mdb";;
+    -out) echo '[{{"scores": {{"All": {{"f": 0.5}}}}}}]' > "$arg";;
+  esac
+  last=$arg
+done
+"""
+    )
+    stand_in.chmod(0o755)
+    monkeypatch.setenv("AAC_JAVA", str(stand_in))
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    assert evaluate(["a"], ["a dog"], [["a dog barks"]], ["spice"]).metrics["spice"].value == 0.5
+    assert ("-cache" in (tmp_path / "arguments").read_text().split()) == any(cache.rglob("*.gz")) == uses_cache
+
+
+@pytest.mark.slow
+def test_the_real_spice_runs_without_its_database(cache, monkeypatch):
+    needs("spice")
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    scores = evaluate("ab", ["a dog", "rain"], [["a dog"], ["a loud bell"]], ["spice"]).metrics["spice"]
+    assert scores.per_clip == [1, 0] and not any(cache.rglob("*.gz"))

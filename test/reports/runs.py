@@ -8,7 +8,7 @@ from espnet2_aac.data import formats
 from espnet2_aac.data.captions import format_candidates
 from espnet2_aac.data.datadir import Clip, write_data_dir
 from espnet2_aac.decode.hypothesis import Hypothesis, NBest, nbest_record
-from espnet2_aac.metrics.evaluate import evaluate
+from espnet2_aac.metrics.score import evaluate
 from test.metrics.test_scores import NAMES, REFERENCES
 
 SETTINGS = {
@@ -32,6 +32,7 @@ class Runs:
     folder: Path
     clips: int = 40
     suffix: str = ""  # of each clip's first reference
+    cautions: tuple[str, ...] = ()
 
     def add(self, tag, inference_tag="decode", seed=1, right=0.5, settings=None, on="test", model=None, metrics=()):
         """A decoding in which about the share `right` of the captions are good."""
@@ -49,6 +50,7 @@ class Runs:
         record["system"] = {
             "model": model or f"{self.folder}/{tag}",
             "departures": [],
+            "cautions": list(self.cautions),
             "settings": SETTINGS | seeds | (settings or {}),
         }
         folder = self.folder / "exp" / tag / "decode" / inference_tag / on

@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
@@ -10,9 +11,9 @@ from selenium import webdriver
 from selenium.webdriver.support.ui import WebDriverWait
 
 from espnet2_aac.audio.clips import duration
-from espnet2_aac.data.datadir import Clip
+from espnet2_aac.data.datadir import Clip, read_data_dir, write_data_dir
 from espnet2_aac.decode.hypothesis import Hypothesis
-from espnet2_aac.reports.report import Vocabulary, WordErrors, write_report
+from espnet2_aac.reports.report import Output, Vocabulary, WordErrors, write_report
 from test.reports.runs import BEAM
 from test.support.tiny import ROOT, write_noise
 
@@ -32,7 +33,9 @@ def page(tmp_path):
     ] * 1045
     per_clip = {clip.name: {"cider_d": (i * 7 + 500) % 1045 / 1000} for i, clip in enumerate(clips)}
     scores = {"cider_d": 0.5, "confidence_intervals": {"cider_d": (0.4, 0.6)}, "per_clip": per_clip}
-    write_report(tmp_path / "exp/report.html", MARKUP, clips, lists, scores, [MARKUP], tmp_path / "curves.png")
+    scores |= {"not_computed": {}, "system": {"departures": [MARKUP], "cautions": [MARKUP]}}
+    output = Output([MARKUP] * 1045, lists, scores)
+    write_report(tmp_path / "exp/report.html", MARKUP, clips, output, tmp_path / "curves.png", "Notes")
     return tmp_path / "exp/report.html"
 
 
@@ -60,7 +63,7 @@ def browser(tmp_path):
         "window-size=1300,1000",
         f"user-data-dir={tmp_path}/profile",
         *quiet,
-        *["no-sandbox"] * (os.geteuid() == 0),
+        *(["no-sandbox"] if os.geteuid() == 0 else []),
     ]:
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
@@ -71,9 +74,11 @@ def data_of(page):
     return json.loads(re.search(r'id="data">(.*?)</script>', page.read_text())[1])
 
 
-def write_plain(path, clips, **options):
+def write_plain(path, clips):
     scores = {"confidence_intervals": {}, "per_clip": {clip.name: {} for clip in clips}}
-    write_report(path, "title", clips, [[Hypothesis("rain", -1, -1)]] * len(clips), scores, ["a note"], None, **options)
+    scores |= {"not_computed": {}, "system": {"departures": ["a note"], "cautions": []}}
+    output = Output(["rain"] * len(clips), [[Hypothesis("rain", -1, -1)]] * len(clips), scores)
+    write_report(path, "title", clips, output, None, "Notes")
     return path
 
 
@@ -94,12 +99,12 @@ def test_a_words_forms_are_one_word(forms):
 
 
 def test_without_audio_the_page_says_so_and_has_no_player(tmp_path):
-    clips = [Clip("a", tmp_path / "feats.ark", "a", ("rain",))]
-    text = write_plain(tmp_path / "r.html", clips, audio=False, notes_heading="Notes").read_text()
+    clips = [Clip("a", tmp_path / "feats.ark", "a", ("rain",), no_audio=True)]
+    text = write_plain(tmp_path / "r.html", clips).read_text()
     assert "no audio" in text and "<audio" not in text and "<summary>Notes<" in text and "feats.ark" not in text
 
 
-def test_parts_of_files_are_linked_where_a_browser_can_play_them_and_else_copied(tmp_path):
+def test_parts_of_files_are_linked_where_a_browser_can_play_them_and_else_copied(tmp_path, runs, cli):
     whole = Clip("a", write_noise(tmp_path / "a b.wav", 3), "a", ("rain",))
     parts = [{"span": (0.5, 2)}, {"span": (2, -1)}, {"channel": 0}]
     clips = [whole, *(replace(whole, name=str(part), **part) for part in parts)]
@@ -112,10 +117,13 @@ def test_parts_of_files_are_linked_where_a_browser_can_play_them_and_else_copied
     ]
     assert "--copy-audio" in linked.read_text()
 
-    write_plain(tmp_path / "send/my report.html", clips, copy_audio=True)
+    folder = replace(runs, clips=4).add("a")
+    scored = read_data_dir(runs.folder / "data/test")
+    parts = [replace(clip, path=whole.path, **part) for clip, part in zip(scored, [{}, *parts], strict=True)]
+    write_data_dir(runs.folder / "data/test", parts)
+    cli("report", folder, "--copy-audio", "-o", tmp_path / "send/my report.html")
     sent = (tmp_path / "send").rename(tmp_path / "sent")
     copies = [sent / unquote(clip["audio"]) for clip in data_of(sent / "my report.html")["clips"]]
-    assert copies[0].read_bytes() == whole.path.read_bytes()
     assert list(map(duration, copies)) == pytest.approx([3, 1.5, 1, 3], abs=1e-3)
 
 
@@ -149,7 +157,8 @@ def test_the_first_releases_decoding_gets_a_page(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT / "test/samples/v1")
     cli("report", ".", "--copy-audio", "-o", tmp_path / "r.html")
     assert data_of(tmp_path / "r.html")["systems"][0]["scorers"] == ["decoder"]
-    assert len(list((tmp_path / "r_audio").iterdir())) == 2
+    originals = {clip.path.read_bytes() for clip in read_data_dir(Path("data/test"))}
+    assert {path.read_bytes() for path in (tmp_path / "r_audio").iterdir()} == originals and len(originals) == 2
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@ clips.forEach((clip, index) => {
   for (const result of clip.results) {
     result.candidates = result.candidates.map(
       ([text, fluent, count, cider, score, ...values]) => ({text, fluent, count, cider, score, values}));
-    result.caption = result.candidates[0].text;
     result.best = result.candidates.reduce((best, other) => other.cider > best.cider ? other : best);
   }
   clip.searched = [clip.name, ...clip.results.map(result => result.caption), ...clip.references].join("\n").toLowerCase();
