@@ -13,6 +13,8 @@ from contextlib import contextmanager
 
 from espnet2_aac.errors import reporting_errors
 
+gc.set_threshold(100_000)  # here, before a command's imports, which frequent collections would slow down
+
 _QUIET_LIBRARIES = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
@@ -41,8 +43,7 @@ def command() -> Iterator[None]:
     signal.signal(signal.SIGTERM, _interrupt)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
-    gc.set_threshold(100_000)  # collecting while torch and transformers are imported costs seconds,
-    atexit.register(gc.freeze)  # and so does collecting them at exit
+    atexit.register(gc.freeze)  # collecting torch's and transformers' objects at exit would cost seconds
     with reporting_errors():
         try:
             yield

@@ -137,13 +137,13 @@ def _distinct_inference_tag(experiment: Experiment, config: str) -> str:
     A decoding with this model and these settings that is stored under the short tag keeps it.
     """
     tag, model, path = experiment.inference_tag, _location(experiment.inference_aac_model, experiment), Path(config)
+    in_conf = path.parent.resolve() == Path("conf").resolve() and path.suffix == ".yaml"
+    if in_conf and not path.stem.endswith("_reward") and (not experiment.imports or model == RELEASED_MODEL):
+        return tag
     with suppress(AacError, OSError):
         stored = Experiment.load(experiment.decode_dir(PLAN_FILE))
         if (_location(stored.inference_aac_model, stored), stored.inference) == (model, experiment.inference):
             return tag
-    in_conf = path.parent.resolve() == Path("conf").resolve() and path.suffix == ".yaml"
-    if in_conf and not path.stem.endswith("_reward") and (not experiment.imports or model == RELEASED_MODEL):
-        return tag
     return f"{tag}-{digest(path.name if in_conf else _location(config, experiment), model)[:6]}"
 
 
