@@ -52,7 +52,7 @@ def read_yaml(path: Path) -> Conf:
     return content or {}
 
 
-def read_config(path: Path, start: Conf | None = None, former: bool = False, _children: tuple[Path, ...] = ()) -> Conf:
+def read_config(path: Path, start: Conf | None = None, _children: tuple[Path, ...] = ()) -> Conf:
     """Read a YAML config, which overrides the file that its key `base` names.
 
     Args:
@@ -71,7 +71,7 @@ def read_config(path: Path, start: Conf | None = None, former: bool = False, _ch
             f"trained with {conf['formerly']}, give that file as --aac_config, and the experiment's --tag"
         )
     if "base" in conf:
-        start = read_config(path.parent / str(conf.pop("base")), start, former, (*_children, path.resolve()))
+        start = read_config(path.parent / str(conf.pop("base")), start, (*_children, path.resolve()))
     return merge(start or {}, conf)
 
 
