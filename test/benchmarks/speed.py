@@ -156,6 +156,7 @@ class Benchmark:
         theirs = partial(shell.run, [sys.executable, "-c", "import gc, torch; gc.freeze()"])
         return Task({"fp32": ours}, {"importing torch": theirs})
 
+    @torch.enable_grad()  # building the optimiser tries a step
     def update(self):
         encoder, config = self.beats_pair()[0], TrainConfig.from_conf({}, "the defaults")
 
