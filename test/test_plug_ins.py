@@ -10,12 +10,18 @@ from espnet2_aac import AacError, Captioner
 from espnet2_aac.corpora import Survey
 from espnet2_aac.data.datadir import read_mapping
 from espnet2_aac.decode.hypothesis import read_nbest
+from espnet2_aac.model_io.load import load_model
 from espnet2_aac.recipe.preflight import Preflight
 from espnet2_aac.train.folder import read_summary
 from test.support import shell, tiny, toy
 from test.test_install import pip_install
 
 IDEAS = tiny.ROOT / "examples/ideas"
+
+
+def test_the_example_decoder_keeps_the_contract(monkeypatch, cli):
+    monkeypatch.syspath_prepend(IDEAS)
+    assert "keeps the contract" in cli("check-decoder", "gru_decoder:GruDecoder", "heads=2").out
 
 
 @pytest.mark.slow
@@ -71,7 +77,8 @@ def test_an_augmentation_acts_at_the_first_place_that_the_run_has(work, monkeypa
 
 def test_a_loss_terms_parameters_are_trained_and_handed_to_the_next_phase(work):
     options = {"tag": "own", "aac_args": "--losses test.support.toy:Pull", "finetune_args": "--optim_conf lr=1e-9"}
-    work.run(last="pack", **options)
+    work.run(last="finetune", **options)
+    assert load_model(work.root / "exp/own", allow_import=True).objective.keys() == {"loss_pull.value"}
     first, second = (
         torch.load(work.root / f"exp/own/{phase}/valid.acc.best.pth")["objective.loss_pull.value"].item()
         for phase in ("pretrain", "finetune")

@@ -243,8 +243,9 @@ def _with_lora(base: Any, conf: LoraConf) -> Any:
     from peft import LoraConfig, get_peft_model
 
     transposed = any(type(module).__name__ == "Conv1D" for module in base.modules())  # as GPT-2's weights are
+    arguments: Conf = asdict(conf) | {"fan_in_fan_out": transposed}
     try:
-        base = get_peft_model(base, LoraConfig(**asdict(conf) | {"fan_in_fan_out": transposed})).get_base_model()
+        base = get_peft_model(base, LoraConfig(**arguments)).get_base_model()
     except (TypeError, ValueError) as error:
         raise AacError(f"decoder_conf: lora_conf: {first_line(error)}") from error
     if any(parameter.requires_grad and parameter.dtype != torch.float32 for parameter in base.parameters()):

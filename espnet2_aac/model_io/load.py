@@ -167,9 +167,9 @@ class _TensorLimit(weights.BlankParameters):
     def __init__(self, most: int) -> None:
         self._left = most
 
-    def __torch_function__(self, function: Any, *rest: Any, **options: Any) -> Any:
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.empty:
             self._left -= 1
         if self._left < 0:
             raise OverflowError("too many layers")
-        return super().__torch_function__(function, *rest, **options)
+        return super().__torch_function__(function, types, args, kwargs)

@@ -1,15 +1,18 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 
 from espnet2_aac.config import read_config
+from espnet2_aac.config.model import Architecture, Fusion, ModelConf
 from espnet2_aac.config.training import LossConf, TrainConfig
 from espnet2_aac.encoders.base import pad
 from espnet2_aac.errors import AacError
 from espnet2_aac.model.caption_model import CaptionModel
 from espnet2_aac.model.decoder import Encoded
 from espnet2_aac.model.losses import Forward, info_nce
+from espnet2_aac.model_io.load import _restore
 from espnet2_aac.model_io.tokenizer import CaptionTokenizer
 from espnet2_aac.train.objective import Objective
 from test.support import tiny
@@ -102,3 +105,17 @@ def test_cross_entropy_is_smoothed_and_a_mean_over_tokens():
 def test_embeddings_of_different_sizes_are_an_error():
     with pytest.raises(AacError, match=r"\(2, 3\).*\(2, 4\)"):
         info_nce(torch.ones(2, 3), torch.ones(2, 4), 0.5)
+
+
+@pytest.mark.parametrize("fusion", ["features", "time"])
+def test_a_fusion_is_restored_and_an_absurd_size_in_it_is_refused(fusion):
+    def build(**conf):
+        sizes = {"layers": 1, "heads": 2, "ffn_size": 8}
+        parts = {"postencoder_conf": sizes, "decoder_conf": sizes, "fusion": Fusion(fusion, {}, (3, 5))}
+        return CaptionModel(Architecture(8, None, 12, model_conf=ModelConf(width=8, **conf), **parts))
+
+    state = build().state_dict()
+    torch.testing.assert_close(_restore(build, state, False, "m.zip").state_dict(), state)
+    for absurd in 10**11, 10**30:
+        with pytest.raises(AacError, match="m.zip: the weights do not fit"):
+            _restore(partial(build, downsample_kernel=absurd), state, False, "m.zip")

@@ -122,6 +122,7 @@ def test_a_captioner_scores_nearly_as_in_fp32(finished, cli, tmp_path, precision
         Captioner.from_pretrained(model, precision="fp16", allow_import=True)
 
 
+@pytest.mark.slow
 def test_decoding_in_another_precision_is_redone_from_the_audio_and_packed(work):
     assert work.run(last="pack", inference_args="--precision int8") == ["decode", "rerank", "score", "pack"]
     best = json.loads((work.decoded / "ranked.jsonl").read_text().splitlines()[0])

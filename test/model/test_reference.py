@@ -180,6 +180,7 @@ def test_a_release_of_other_depths_loads(reference, tmp_path):
     assert (card.encoder.conf["sizes"]["layers"], card.embedder) == (11, None)
 
 
+@pytest.mark.slow
 def test_the_release_can_be_scored_and_fine_tuned_by_the_recipe(reference, work):
     release = str(reference.folder / "released")
     scored = work.run(tag="released", inference_aac_model=release, inference_args="--method beam")
