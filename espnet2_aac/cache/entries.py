@@ -7,7 +7,7 @@ import gzip
 import logging
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -26,14 +26,17 @@ def user_cache(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "espnet2_aac", name)
 
 
-def cached_record(kind: str, path: Path, key: str, compute: Callable[[], Record]) -> Record:
-    """Return the record that `path` holds under `key`, after computing and storing it if necessary."""
-    stored = formats.load_if_whole(kind, path) if os.path.isfile(path) else None
-    if stored is None or stored["key"] != key:
-        stored = {"key": key, **compute()}
-        with _tolerating_read_only(path.parent):
-            formats.save_lines(kind, path, [stored])
-    return stored
+def cached_record(
+    kind: str, path: Path, key: str, compute: Callable[[], Record], others: Sequence[Path] = ()
+) -> Record:
+    """Return the record that `path` or one of the `others` holds under `key`, or else compute it and store it."""
+    for stored in (formats.load_if_whole(kind, place) for place in (path, *others) if os.path.isfile(place)):
+        if stored and stored["key"] == key:
+            return stored
+    record = {"key": key, **compute()}
+    with _tolerating_read_only(path.parent):
+        formats.save_lines(kind, path, [record])
+    return record
 
 
 def read_cached_bytes(folder: Path, key: str, suffix: str) -> bytes:

@@ -1,12 +1,13 @@
-"""An output: something that a step stores, that knows whether it is current, and that one run at a time makes.
+"""Defines a result, which is something that a step stores, and makes the stale ones, one run at a time.
 
-There is one way to be stale. What is stored carries a digest of the settings and inputs that made it, and is current
-while that digest is the wanted one and its files are as they were written.
+A result is current while it carries the wanted key and its files are as they were written. It is made whole
+(`WholeResult`) or clip by clip (`ShardedResult` in `shards.py`).
 """
 
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from enum import Enum
 from functools import cache
 from pathlib import Path
 
@@ -16,14 +17,23 @@ from espnet2_aac.errors import AacError, NotMadeYet
 
 logger = logging.getLogger(__name__)
 
-type Piece = list[str]  # the ids of the clips that a job makes together; empty where an output is made whole
-type Work = list[tuple[int, Piece]]  # each piece with the index of its output
+type Piece = list[str]  # the ids of the items that a job makes together; empty where a result is made whole
+type Work = list[tuple[int, Piece]]  # each piece with the index of its result
 
-_MAX_KEPT_BYTES = 10**8
+
+class State(Enum):
+    """The states of a stored result. A partial one can be used, and each run tries to complete it."""
+
+    STALE = "stale"
+    PARTIAL = "partial"
+    CURRENT = "current"
 
 
 class Result(ABC):
+    """Something that a step stores in a folder. `begin`, `make` and `finish` make it, in that order."""
+
     name: str
+    stage: int  # the stage that makes it, for messages
 
     @property
     @abstractmethod
@@ -31,45 +41,62 @@ class Result(ABC):
 
     @property
     def lock(self) -> Path:
+        """The file that a run locks while it makes this result."""
         return self.folder / f".{self.name}.lock"
 
     @abstractmethod
     def is_current(self) -> bool:
-        """Only a question: it writes and fetches nothing, and loads no model. Raises if an input is not there."""
+        """Tell whether the stored result is the wanted one, without writing, fetching or loading a model.
 
+        Raises:
+            AacError: if an input that its key covers has not been made.
+        """
+
+    def is_partial(self) -> bool:
+        """Tell whether a current result lacks a part that another try might make."""
+        return False
+
+    def state(self) -> State:
+        """Tell whether the result is stale, partial or current."""
+        if not self.is_current():
+            return State.STALE
+        return State.PARTIAL if self.is_partial() else State.CURRENT
+
+    @abstractmethod
     def begin(self) -> list[Piece]:
-        """What jobs have to make."""
-        return [[]]
+        """Get ready to make the result, and return the pieces that jobs have to make."""
 
     @abstractmethod
     def make(self, piece: Piece, device: str) -> None:
-        """Runs in a job, perhaps on another machine."""
+        """Make one piece. This runs in a job, perhaps on another machine."""
 
     def finish(self) -> None:  # noqa: B027
-        """Runs once every piece is made."""
+        """Complete the result once every piece is made."""
+
+    def _not_made_yet(self) -> NotMadeYet:
+        return NotMadeYet(f"{self.folder}: missing, or made with other settings or data", self.stage)
 
 
 class WholeResult(Result):
-    """Made whole by one job, which writes its stamp last."""
-
-    stage: int  # that makes it, for messages
+    """A result that one job makes whole. A subclass gives its `stamp`, and `write`s its files."""
 
     @property
     @abstractmethod
     def stamp(self) -> Stamp: ...
 
     @abstractmethod
-    def write(self, device: str) -> None: ...
+    def write(self, device: str) -> None:
+        """Compute the result and write its files."""
+
+    @property
+    def folder(self) -> Path:
+        return self.stamp.folder
 
     def is_current(self) -> bool:
         return self.stamp.is_current()
 
     def begin(self) -> list[Piece]:
-        for path in self.stamp.changed_files():
-            kept = ""
-            if path.stat().st_size < _MAX_KEPT_BYTES:  # it may have been edited on purpose
-                kept = f", and kept as {path.replace(path.with_name(f'{path.name}.changed')).name}"
-            logger.warning("%s has changed since it was written, so it is made again%s", path, kept)
+        self.stamp.keep_changed_files()
         return [[]]
 
     def make(self, piece: Piece, device: str) -> None:
@@ -79,51 +106,52 @@ class WholeResult(Result):
         stamp.write()
 
     def require(self, editable: Collection[str] = ()) -> None:
-        """For the stages that read it. Of the files that users may edit, a change is only mentioned."""
+        """Raise unless a later stage may read this result. The files that `editable` names may have been changed."""
         if not self.stamp.matches():
-            raise NotMadeYet(f"{self.folder}: missing, or made with other settings or data", self.stage)
+            raise self._not_made_yet()
         for path in self.stamp.changed_files():
             if path.name not in editable:
                 raise AacError(f"{path}: has changed since it was written. Run stage {self.stage} to make it again")
-            _mention_edit(path, self.stage)
-
-
-@cache  # once a process
-def _mention_edit(path: Path, stage: int) -> None:
-    logger.warning("%s has changed since it was written, and is used as it is. Stage %d makes it again", path, stage)
+            _warn_once_of_edit(path, self.stage)
 
 
 def bring_up_to_date(
-    outputs: Callable[[], Sequence[Result]],
+    results: Callable[[], Sequence[Result]],
     run_jobs: Callable[[Work, list[int]], None] | None = None,
     also_locked: Sequence[Path] = (),
 ) -> Work:
-    """Make what is stale, and return the work that this took.
+    """Make the results that are stale or partial, and return the work that this took.
 
     Args:
-        outputs: builds them from what is on disk at that moment.
+        results: builds the results from what is on disk at that moment.
         run_jobs: gets the work and the locks' descriptors. By default the work is done here, on the CPU.
+        also_locked: further files to lock meanwhile.
     """
-    stale = {index: output.lock for index, output in enumerate(outputs()) if not output.is_current()}
+    stale = {index: result.lock for index, result in enumerate(results()) if result.state() != State.CURRENT}
     if not stale:
         return []
     with locked([*stale.values(), *also_locked]) as descriptors:
-        fresh = outputs()  # another run may have made them meanwhile
-        left = [index for index in stale if not fresh[index].is_current()]
+        fresh = results()  # another run may have made them meanwhile
+        left = [index for index in stale if fresh[index].state() != State.CURRENT]
         work = [(index, piece) for index in left for piece in fresh[index].begin()]
         if work and run_jobs:
             run_jobs(work, descriptors)
         else:
             for index, piece in work:
                 fresh[index].make(piece, "cpu")
-        fresh, problems = outputs() if work else fresh, []
-        for output in (fresh[index] for index in left):
+        fresh, problems = results() if left else fresh, []
+        for result in (fresh[index] for index in left):
             try:
-                output.finish()
-                if not output.is_current():
-                    raise AacError(f"{output.folder}: its inputs changed while it was made. Run the same command again")
+                result.finish()
+                if not result.is_current():
+                    raise AacError(f"{result.folder}: its inputs changed while it was made. Run the same command again")
             except AacError as error:
                 problems.append(str(error))
     if problems:
         raise AacError("\n".join(problems))
     return work
+
+
+@cache
+def _warn_once_of_edit(path: Path, stage: int) -> None:
+    logger.warning("%s has changed since it was written, and is used as it is. Stage %d makes it again", path, stage)

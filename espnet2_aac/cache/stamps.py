@@ -1,7 +1,14 @@
-"""Whether an output is current: a digest of the settings and inputs that made it, written last."""
+"""Records which key a step's files were made under, and their checksums, in the folder's `fingerprint.json`.
+
+A stamp is written after the files, so a result that a crash has cut short never counts as current.
+"""
 
 import hashlib
+import itertools
+import logging
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,73 +18,97 @@ from espnet2_aac.data.atomic import locked
 from espnet2_aac.data.formats import Record
 from espnet2_aac.errors import AacError
 
-_FILE = "fingerprint.json"
+logger = logging.getLogger(__name__)
+
+STAMP_FILE = "fingerprint.json"
 
 
 @dataclass(frozen=True)
 class Stamp:
-    """One step's entry in a folder's `fingerprint.json`."""
+    """The stamp that one step wants to find in a folder.
+
+    Attributes:
+        folder: holds the files and the stamp.
+        step: tells this stamp from those of other steps in the same folder.
+        key: a digest of the settings and inputs that decide the files.
+        files: the names of the files or folders that the step writes.
+        optional: the names of files that it writes only sometimes.
+        unhashed: the names of large files that must exist, and whose readers check them.
+    """
 
     folder: Path
     step: str
-    value: str
-    outputs: tuple[str, ...] = ()  # a step whose output was deleted is not current
-    optional: tuple[str, ...] = ()  # outputs that need not be written
-    former: tuple[str, ...] = ()  # what an entry of version 1 has in place of `value`
+    key: str
+    files: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    unhashed: tuple[str, ...] = ()
 
-    def recorded(self) -> str | None:
+    def stored_key(self) -> str | None:
+        """Return the key under which the step last finished in this folder, if it has."""
         return _read(self.folder)["steps"].get(self.step)
 
     def matches(self) -> bool:
-        """Whether these settings and inputs made the outputs, and all are there."""
-        record = _read(self.folder)
-        files = record["files"].get(self.step)
-        accepted = (self.value, *self.former) if files is None else (self.value,)
-        there = all((self.folder / name).exists() for name in (*self.outputs, *(files or ())))
-        return record["steps"].get(self.step) in accepted and there
+        """Tell whether the files were made under this key and all exist, even if some were changed since."""
+        names = *self.files, *self.unhashed, *self._checksums()
+        return self.stored_key() == self.key and all((self.folder / name).exists() for name in names)
 
     def changed_files(self) -> list[Path]:
-        """Version 1 has no digests, so of its files only a zip can tell."""
-        files = _read(self.folder)["files"].get(self.step)
-        if files is None:
-            zips = [self.folder / name for name in self.outputs if name.endswith(".zip")]
-            return [path for path in zips if path.exists() and not is_whole_zip(path)]
-        paths = {self.folder / name: written for name, written in files.items()}
-        return [path for path, written in paths.items() if path.exists() and file_digest(path) != written]
+        """List the files that exist and are not as the step wrote them."""
+        checksums = self._checksums()
+        paths = {name: self.folder / name for name in (*self.files, *self.optional)}
+        return [path for name, path in paths.items() if path.is_file() and file_digest(path) != checksums.get(name)]
 
     def is_current(self) -> bool:
+        """Tell whether the files were made under this key, and are as they were written."""
         return self.matches() and not self.changed_files()
 
+    def keep_changed_files(self) -> None:
+        """Rename each changed file to a free name that ends in `.changed`, since a person may have edited it."""
+        for path in self.changed_files():
+            names = (f"{path.name}.{n}.changed" if n > 1 else f"{path.name}.changed" for n in itertools.count(1))
+            kept = path.rename(next(free for free in map(path.with_name, names) if not free.exists()))
+            logger.warning("%s is not as we last wrote it, so it is kept as %s and made again", path, kept.name)
+
     def clear(self) -> None:
-        """Call before overwriting outputs, so that a crash cannot leave them under the old value."""
-        if self.recorded() is not None:
-            self._update({}, {})
+        """Withdraw the key before files are overwritten, so that a crash cannot leave new files under an old key."""
+        if self.stored_key() is not None:
+            self._store(None, self._checksums())
 
     def write(self) -> None:
-        names = [*self.outputs, *(name for name in self.optional if (self.folder / name).exists())]
-        files = {name: file_digest(self.folder / name) for name in names if (self.folder / name).is_file()}
-        self._update({self.step: self.value}, {self.step: files})
+        """Store the key, and the checksums of the files as they are now."""
+        paths = {name: self.folder / name for name in (*self.files, *self.optional)}
+        self._store(self.key, {name: file_digest(path) for name, path in paths.items() if path.is_file()})
 
-    def _update(self, steps: Record, files: Record) -> None:
-        with locked([self.folder / ".fingerprint.lock"], quiet=True):  # other runs write other steps' entries
+    @contextmanager
+    def rewriting(self) -> Iterator[None]:
+        """Surround the writing of the files: keep changed ones and clear the stamp first, and write it last."""
+        self.keep_changed_files()
+        self.clear()
+        yield
+        self.write()
+
+    def _checksums(self) -> dict[str, str]:
+        return _read(self.folder)["files"].get(self.step, {})
+
+    def _store(self, key: str | None, checksums: dict[str, str]) -> None:
+        with locked([self.folder / ".fingerprint.lock"], quiet=True):  # other runs write other steps' stamps
             record = _read(self.folder)
-            for entries, own in (record["steps"], steps), (record["files"], files):
-                entries.pop(self.step, None)
-                entries.update(own)
-            formats.save("fingerprint", self.folder / _FILE, record)
+            record["steps"][self.step], record["files"][self.step] = key, checksums
+            formats.save("fingerprint", self.folder / STAMP_FILE, record)
 
 
 def read_unchanged(path: Path, way_out: str) -> bytes:
-    """A file's bytes, checked against the digest that its folder's stamp has of it, if any."""
-    data = path.read_bytes()
-    for files in _read(path.parent)["files"].values():
-        if path.name in files and files[path.name] != hashlib.sha256(data).hexdigest()[:16]:
+    """Return a file's bytes, or raise with the advice `way_out` if they differ from a stamp in its folder."""
+    data, record = path.read_bytes(), _read(path.parent)
+    for step, checksums in record["files"].items():
+        is_stamped = record["steps"].get(step) is not None and path.name in checksums
+        if is_stamped and checksums[path.name] != hashlib.sha256(data).hexdigest()[:16]:
             raise AacError(f"{path}: damaged: it has changed since it was written. {way_out}")
     return data
 
 
 def is_whole_zip(path: Path) -> bool:
-    """By its members' checksums. PyTorch's checkpoints are zips too, and it does not look at theirs."""
+    """Tell whether a zip's members match their checksums. PyTorch saves zips, but does not check them."""
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
@@ -86,6 +117,6 @@ def is_whole_zip(path: Path) -> bool:
 
 
 def _read(folder: Path) -> Record:
-    """A damaged stamp vouches for nothing."""
-    record = formats.load_if_whole("fingerprint", folder / _FILE) or {}
+    """Read a folder's stamps. A damaged file counts as holding none."""
+    record = formats.load_if_whole("fingerprint", folder / STAMP_FILE) or {}
     return {key: record[key] if isinstance(record.get(key), dict) else {} for key in ("steps", "files")}

@@ -55,7 +55,7 @@ def write_corpus_dir(folder: Path, clips: Sequence[Clip], notes: Sequence[str] =
     stamp = Stamp(folder, "prepare", digest(old))
     if not stamp.matches():
         replaced = [name for name in old if old[name] != new.get(name)]
-        if replaced and stamp.recorded():
+        if replaced and stamp.stored_key():
             raise cannot_replace(folder, replaced)
         if replaced or not old:
             require_generated_ids(folder)

@@ -81,7 +81,8 @@ def prepare_clotho_keywords(
         value = digest(folder, [(c.name, c.captions) for c in clips], keywords, notes, name, signature(conf))
         if not (stamp := Stamp(folder, "keywords", value, ("keywords", *FEATURE_DIR_FILES))).is_current():
             require_generated_ids(folder)
-            if edited := [path.name for path in stamp.changed_files() if not path.name.startswith("feats.")]:
+            edited = [path.name for path in stamp.changed_files() if not path.name.startswith("feats.")]
+            if edited and stamp.stored_key():
                 raise cannot_replace(folder, edited)
             embed = embed or EMBEDDERS.build(name, conf, "cpu")
             words = sorted(set(itertools.chain(*keywords)))

@@ -12,11 +12,11 @@ import numpy as np
 import soxr
 
 from espnet2_aac.audio.clips import read_audio
-from espnet2_aac.corpora import Survey
+from espnet2_aac.corpora import Survey, scenes
 from espnet2_aac.corpora.scenes import AT_ONCE, IN_A_ROW, SINGLE, Scene, Sound, write_scenes
 from espnet2_aac.data.audio_files import audio_files
 from espnet2_aac.errors import AacError
-from espnet2_aac.pretrained.download import Remote, download, remote_size, unpack
+from espnet2_aac.pretrained.download import Remote, download_and_unpack, remote_size
 
 # GitHub's archives of a commit are not the same bytes every time, so the commit stands in for a checksum.
 REMOTE = Remote("https://github.com/karolpiczak/ESC-10/archive/553c8f1743.zip", None)
@@ -24,7 +24,7 @@ REMOTE = Remote("https://github.com/karolpiczak/ESC-10/archive/553c8f1743.zip", 
 _RATE = 32000
 _RECORDINGS = 400
 # Each set's folds, and how many scenes of each kind a recording begins.
-_SETS = {"esc10_train": ("123", 2), "esc10_valid": ("4", 1), "esc10_test": ("5", 1)}
+SETS = {"esc10_train": ("123", 2), "esc10_valid": ("4", 1), "esc10_test": ("5", 1)}
 _PHRASES = {  # in the order of ESC-10's folders
     "dog": ("a dog barks", "a dog is barking"),
     "rain": ("steady rain falls", "the rain is falling"),
@@ -40,14 +40,12 @@ _PHRASES = {  # in the order of ESC-10's folders
 
 
 def download_esc10(root: Path, remote: Remote = REMOTE) -> None:
-    if not root.is_dir():
-        archive = download(remote, root.with_suffix(".zip"))
-        unpack(archive, root)
-        archive.unlink()
+    """Download and unpack the corpus as `root`, unless it is there."""
+    download_and_unpack(remote, root.with_suffix(".zip"), root)
 
 
 def survey_esc10(root: Path, downloading: bool) -> Survey:
-    survey = Survey(sets={name: (240 * len(folds) * rounds, 6.7) for name, (folds, rounds) in _SETS.items()})
+    survey = Survey(sets={name: (240 * len(folds) * rounds, 6.7) for name, (folds, rounds) in SETS.items()})
     try:
         if downloading and not root.is_dir():
             survey.download_bytes = 2 * remote_size(REMOTE.url)
@@ -61,12 +59,18 @@ def survey_esc10(root: Path, downloading: bool) -> Survey:
 def prepare_esc10(root: Path, data_root: Path) -> dict[str, int]:
     """Folds 1 to 3 train, 4 validates and 5 tests."""
     recordings, counts = _recordings(root), {}
-    for name, (folds, rounds) in _SETS.items():
+    for name, (folds, rounds) in SETS.items():
         own = [(noun, path) for noun, path in recordings if path.name[0] in folds]
-        settings = rounds, [(noun, path.name, path.stat().st_size) for noun, path in own]
-        scenes = partial(_scenes, own, rounds, name == "esc10_train")
-        counts[name] = write_scenes(data_root / name, scenes, _PHRASES, _RATE, settings)
+        make_scenes = partial(_scenes, own, rounds, name == "esc10_train")
+        counts[name] = write_scenes(data_root / name, make_scenes, scene_inputs(root, name))
     return counts
+
+
+def scene_inputs(root: Path, name: str) -> tuple[object, ...]:
+    """Return all that the set `name` depends on, with the corpus in `root`."""
+    folds, rounds = SETS[name]
+    files = [(noun, path.name, path.stat().st_size) for noun, path in _recordings(root) if path.name[0] in folds]
+    return scenes.scene_inputs((rounds, files), _PHRASES, _RATE)
 
 
 def _recordings(root: Path) -> list[tuple[str, Path]]:

@@ -1,10 +1,9 @@
 """Scenes of known sounds with captions made by rule, which the synthetic and ESC-10 corpora share."""
 
-import os
-import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -38,50 +37,45 @@ class Scene:
     sounds: tuple[Sound, ...]
 
 
+def scene_inputs(settings: object, phrases: Mapping[str, Sequence[str]], sample_rate: int) -> tuple[object, ...]:
+    """Return all that a set of scenes depends on. `settings` stands for whatever decides its sounds."""
+    return settings, phrases, _TEMPLATES, sample_rate
+
+
+def scenes_stamp(folder: Path, inputs: tuple[object, ...]) -> Stamp:
+    """Return the stamp of a data directory that is rendered from these `scene_inputs`."""
+    return Stamp(folder, "scenes", digest(*inputs), ("captions", "sounds"), unhashed=("wav.scp", "audio"))
+
+
 def write_scenes(
-    folder: Path,
-    make_scenes: Callable[[np.random.Generator], Iterable[Scene]],
-    phrases: Mapping[str, Sequence[str]],
-    sample_rate: int,
-    settings: object,
+    folder: Path, make_scenes: Callable[[np.random.Generator], Iterable[Scene]], inputs: tuple[Any, ...]
 ) -> int:
-    """Render a data directory unless it is current, and return its number of clips.
+    """Render a data directory from its `scene_inputs` unless it is current, and return its number of clips.
 
     Beside the usual tables it gets `sounds`, with each clip's kind and nouns, for the F1 of named sounds.
     """
-    inputs = settings, phrases, _TEMPLATES, sample_rate
-    stamp = Stamp(folder, "scenes", digest(*inputs), ("wav.scp", "captions", "sounds", "audio"))
-    # The first release also hashed the folder's place. Its scenes are kept: its decoder gave other last bits.
-    if any(replace(stamp, value=digest(*inputs, place)).is_current() for place in _places(folder)):
-        stamp.write()
-    if stamp.is_current():  # but perhaps moved
-        keys = read_mapping(folder / "sounds")
-        write_table(folder / "wav.scp", ((key, (folder / "audio" / f"{key}.flac").absolute()) for key in keys))
-    else:
-        stamp.clear()
-        shutil.rmtree(folder / "audio", ignore_errors=True)
-        rng = np.random.default_rng(int(digest(folder.name), 16))
-        clips, scenes = [], {}
-        for number, scene in enumerate(progress(make_scenes(rng), folder.name)):
-            key = f"{folder.name}-{number:05d}"
-            path = folder / "audio" / f"{key}.flac"
-            write_audio(path, _render(scene, rng), sample_rate)
-            captions = tuple(_caption(scene, phrases, rng) for _ in range(_CAPTIONS))
-            clips.append(Clip(key, path, path.name, captions))
-            scenes[key] = scene.kind, [(sound.noun, sound.source) for sound in scene.sounds]
-        write_table(folder / "sounds", ((k, " ".join([kind, *(n for n, _ in s)])) for k, (kind, s) in scenes.items()))
-        write_table(folder / "sources", ((k, name) for k, (_, s) in scenes.items() for _, name in s if name))
-        write_data_dir(folder, clips, ["The captions are synthetic: made by rule from the sounds' labels."])
-        stamp.write()
-    return (folder / "wav.scp").read_bytes().count(b"\n")
-
-
-def _places(folder: Path) -> set[Path]:
-    """Where the folder is, and where it was when its `wav.scp` was written."""
-    table = folder / "wav.scp"
-    first_line = table.read_bytes().partition(b"\n")[0] if table.is_file() else b""
-    former = Path(os.fsdecode(first_line.partition(b" ")[2])).parent.parent
-    return {folder.resolve(), former, former.resolve()}
+    stamp, (_, phrases, _, sample_rate) = scenes_stamp(folder, inputs), inputs
+    if not stamp.is_current():
+        with stamp.rewriting():
+            rng, clips, scenes = np.random.default_rng(int(digest(folder.name), 16)), [], {}
+            for number, scene in enumerate(progress(make_scenes(rng), folder.name)):
+                key = f"{folder.name}-{number:05d}"
+                write_audio(path := folder / "audio" / f"{key}.flac", _render(scene, rng), sample_rate)
+                captions = tuple(_caption(scene, phrases, rng) for _ in range(_CAPTIONS))
+                clips.append(Clip(key, path, path.name, captions))
+                scenes[key] = scene.kind, [sound.noun for sound in scene.sounds], [s.source for s in scene.sounds]
+            write_table(
+                folder / "sounds", ((key, " ".join([kind, *nouns])) for key, (kind, nouns, _) in scenes.items())
+            )
+            write_table(
+                folder / "sources", ((key, name) for key, (*_, names) in scenes.items() for name in names if name)
+            )
+            write_data_dir(folder, clips, ["The captions are synthetic: made by rule from the sounds' labels."])
+            for path in set(folder.glob(f"audio/{folder.name}-*.flac")) - {clip.path for clip in clips}:
+                path.unlink()
+    keys = read_mapping(folder / "sounds")  # the folder may have been moved
+    write_table(folder / "wav.scp", ((key, (folder / "audio" / f"{key}.flac").absolute()) for key in keys))
+    return len(keys)
 
 
 def _render(scene: Scene, rng: np.random.Generator) -> Wave:

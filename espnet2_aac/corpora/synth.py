@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from espnet2_aac.corpora import scenes
 from espnet2_aac.corpora.scenes import AT_ONCE, IN_A_ROW, SINGLE, Scene, Sound, write_scenes
 
 CLIPS = {"synth_train": 360, "synth_valid": 30, "synth_test": 60}
@@ -24,9 +25,14 @@ def prepare_synth(data_root: Path, scale: float = 1.0) -> dict[str, int]:
     """Write the three sets, with `scale` times their usual number of clips."""
     counts = {name: max(6, round(count * scale)) for name, count in CLIPS.items()}
     return {
-        name: write_scenes(data_root / name, partial(_scenes, count), _PHRASES, _RATE, count)
+        name: write_scenes(data_root / name, partial(_scenes, count), scene_inputs(count))
         for name, count in counts.items()
     }
+
+
+def scene_inputs(count: int) -> tuple[object, ...]:
+    """Return all that a set of so many clips depends on."""
+    return scenes.scene_inputs(count, _PHRASES, _RATE)
 
 
 def _scenes(count: int, rng: np.random.Generator) -> Iterator[Scene]:

@@ -1,7 +1,6 @@
-"""The version of everything that we store, and JSON files that carry one. See `docs/formats.md`."""
+"""Reads and writes our JSON files, each of which carries its format's version. `docs/formats.md` lists them."""
 
 import json
-import math
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,10 +12,10 @@ from espnet2_aac.errors import AacError
 type Record = dict[str, Any]
 
 VERSIONS = {
-    "model": 2,
+    "model": 3,
     "ensemble": 1,
     "checkpoint": 1,
-    "training": 2,
+    "training": 3,
     "fingerprint": 2,
     "shard": 2,  # of an audio dump, a feature dump or a decoding
     "component": 2,
@@ -31,10 +30,8 @@ VERSIONS = {
     "experiment": 2,
     "work": 1,
 }
-# From this version on, a record ends in its own checksum. The other kinds are covered by a stamp or a zip.
-_SEALED_SINCE = {"candidate_scores": 1, "search_cache": 1} | dict.fromkeys(
-    ("training", "fingerprint", "shard", "component", "embeddings", "experiment"), 2
-)
+# A record of these kinds ends in its own checksum. The other kinds are covered by a stamp or a zip.
+_SEALED = {"training", "fingerprint", "shard", "component", "experiment", "candidate_scores", "search_cache"}
 
 
 class Damaged(AacError):
@@ -42,8 +39,9 @@ class Damaged(AacError):
 
 
 def versioned(kind: str, record: Record) -> Record:
+    """Return `record` as it is stored: with today's version of its kind, and perhaps a checksum."""
     record = {"version": VERSIONS[kind], **record}
-    return record | {"crc32": _checksum(record)} if kind in _SEALED_SINCE else record
+    return record | {"crc32": _checksum(record)} if kind in _SEALED else record
 
 
 def _checksum(record: Record) -> int:
@@ -51,13 +49,12 @@ def _checksum(record: Record) -> int:
 
 
 def check_version(kind: str, record: object, where: object) -> Record:
-    """`record` without its version, if this release can read it."""
+    """Return a stored record without its version and checksum, or raise if it is damaged or too new."""
     if not isinstance(record, dict) or not isinstance(record.get("version"), int):
         raise Damaged(f"{where}: not one of our {kind} files: it has no format version")
     record = dict(record)
-    if ("crc32" in record or _SEALED_SINCE.get(kind, math.inf) <= record["version"] <= VERSIONS[kind]) and (
-        record.pop("crc32", None) != _checksum(record)
-    ):
+    is_sealed = "crc32" in record or (kind in _SEALED and record["version"] == VERSIONS[kind])
+    if is_sealed and record.pop("crc32", None) != _checksum(record):
         raise Damaged(f"{where}: damaged: it has changed since it was written")
     if record["version"] > VERSIONS[kind]:
         raise AacError(
@@ -69,6 +66,7 @@ def check_version(kind: str, record: object, where: object) -> Record:
 
 
 def parse_json(data: bytes | str, where: object) -> Any:
+    """Parse JSON, and name the file `where` if that fails."""
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -76,11 +74,12 @@ def parse_json(data: bytes | str, where: object) -> Any:
 
 
 def load(kind: str, path: Path) -> Record:
+    """Read a JSON file of this kind."""
     return check_version(kind, parse_json(path.read_bytes(), path), path)
 
 
 def load_if_whole(kind: str, path: Path) -> Record | None:
-    """None for a file that is missing or damaged, and so is to be made again."""
+    """Read a JSON file of this kind, or return None if it is missing or damaged and so has to be made again."""
     try:
         return load(kind, path)
     except (FileNotFoundError, Damaged):
@@ -88,14 +87,17 @@ def load_if_whole(kind: str, path: Path) -> Record | None:
 
 
 def save(kind: str, path: Path, record: Record) -> None:
+    """Write a JSON file of this kind, whole or not at all."""
     write_json(path, versioned(kind, record))
 
 
 def to_line(kind: str, record: Record) -> str:
+    """Return a record as one line of a JSON Lines file."""
     return json.dumps(versioned(kind, record)) + "\n"
 
 
 def load_lines(kind: str, path: Path) -> Iterator[Record]:
+    """Yield the records of a JSON Lines file of this kind."""
     with path.open("rb") as stream:
         for number, line in enumerate(stream, 1):
             if line.strip():
@@ -104,4 +106,5 @@ def load_lines(kind: str, path: Path) -> Iterator[Record]:
 
 
 def save_lines(kind: str, path: Path, records: Iterable[Record]) -> None:
+    """Write a JSON Lines file of this kind, whole or not at all."""
     write_text(path, "".join(to_line(kind, record) for record in records))

@@ -3,18 +3,20 @@
 Stage 7: each mix-up's audio, with one gain and offset, which follow from its id.
 """
 
+import itertools
 import logging
 import os
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from espnet2_aac.audio.clips import Wave, read_audio, read_clip, was_read_otherwise, wave_digest, write_audio
+from espnet2_aac.audio.clips import Wave, read_audio, read_clip, wave_digest, write_audio
 from espnet2_aac.cache.keys import digest
 from espnet2_aac.cache.shards import Identified, ShardedResult, discarding_if_damaged
 from espnet2_aac.data.datadir import Clip, format_table
@@ -26,7 +28,7 @@ from espnet2_aac.mixup.directory import MIXUPS_FILE, read_mixups
 logger = logging.getLogger(__name__)
 
 
-_CUT_SHORT_SECONDS = 0.2  # decoders differ by less at the two ends of a file
+_CODEC_TOLERANCE = 1e-3  # of the peak
 _MOST_REPORTED = 20
 
 
@@ -40,7 +42,6 @@ class Audio:
     shard_file: Path
     stage: int
     stored_digest: str | None  # of what the file gives back, if that is known
-    former_digest: str | None = None  # under which a dump of version 1 had it, cut short
 
     @property
     def length(self) -> str:
@@ -52,9 +53,6 @@ class Audio:
             if self.stored_digest not in (None, wave_digest(wave)):
                 raise AacError(f"{self.path}: its samples have changed since it was dumped")
         return wave
-
-    def as_in_version_1(self) -> "Audio":
-        return replace(self, digest=self.former_digest) if self.former_digest else self
 
 
 class AudioDump[Item: Identified](ShardedResult[Item]):
@@ -82,7 +80,6 @@ class AudioDump[Item: Identified](ShardedResult[Item]):
             self._shard_files[record["shard"]],
             self.stage,
             self.stored_digest(record),
-            record.get("former_digest"),
         )
 
     def tables(self) -> dict[str, str]:
@@ -126,9 +123,6 @@ class FormattedAudio(AudioDump[Clip]):
     def identify(self, items: Sequence[Clip]) -> object:
         return [(c.id, str(c.path), c.span, *self._stamps[c.id], *_place_in_file(c)) for c in items]
 
-    def trusts_version_1(self, item: Clip, record: Record) -> bool:
-        return os.path.isabs(record["path"]) or not was_read_otherwise(item.path)
-
     def stored_digest(self, record: Record) -> str:
         return record["digest"]
 
@@ -156,7 +150,7 @@ class FormattedAudio(AudioDump[Clip]):
         again = [self.items[key] for key in self.problems if self._is_too_bad]
         for name in {self.records[clip.id]["shard"] for clip in again}:
             self.save_shard(name, [record for record in self.shards[name] if "problem" not in record])
-        return [[clip.id for clip in group] for group in self.grouped([*self.missing, *again])]
+        return [[clip.id for clip in group] for group in itertools.batched([*self.missing, *again], self.shard_size)]
 
     def compute(self, items: Sequence[Clip], payload: Path, device: str) -> list[Record]:
         payload.mkdir(parents=True, exist_ok=True)
@@ -167,40 +161,45 @@ class FormattedAudio(AudioDump[Clip]):
             except AacError as error:
                 records.append({"id": clip.id, "path": "", "samples": 0, "digest": "", "problem": str(error)})
                 continue
-            wave, path, more = reading.wave, clip.path, dict[str, object]()
-            if not reading.is_plain:
-                wave, more = self._against_earlier(clip, wave)
+            wave, path = reading.wave, clip.path
+            if not reading.is_plain and (earlier := self._earlier_copy(clip, wave)):
+                wave, path = earlier
+            elif not reading.is_plain:
                 write_audio(path := payload / f"{number}.wav", wave, self.sample_rate)
             for remark in reading.remarks:
                 logger.warning("%s", remark)
-            records.append(
-                self.record(clip.id, wave, path) | more | ({"remarks": reading.remarks} if reading.remarks else {})
-            )
+            records.append(self.record(clip.id, wave, path) | ({"remarks": reading.remarks} if reading.remarks else {}))
         return records
 
-    def _against_earlier(self, clip: Clip, wave: Wave) -> tuple[Wave, Record]:
-        """Version 1 was decoded by another library. Its samples stay, and so all that was made from them, unless it
-        stopped early."""
-        if (record := self._earlier.get(clip.id)) is None or not was_read_otherwise(clip.path):
-            return wave, {}
-        same_file = "key" not in record and self.rank_of_version_1(record["shard"]) is not None
-        if same_file and len(wave) > record["samples"] + _CUT_SHORT_SECONDS * self.sample_rate:
-            logger.warning("%s had been dumped cut short, and is now read to its end", clip.path)
-            return wave, {"former_digest": record["digest"]}
-        with suppress(AacError):
-            old = read_audio(self.audio(record).path, self.sample_rate)
-            same_sound = same_file or (len(old) == len(wave) and np.allclose(old, wave, atol=1e-3))
-            if same_sound and wave_digest(old) == record["digest"]:
-                return old, {}
-        return wave, {}
+    def _earlier_copy(self, clip: Clip, wave: Wave) -> tuple[Wave, Path] | None:
+        """Return the samples and the file of an earlier copy of this clip in the dump, if it has the same sound.
+
+        Two versions of a lossy codec differ in the last bits, and that must not make a trained model stale.
+        """
+        tolerance = 0 if clip.path.suffix.lower() in (".wav", ".flac") else _CODEC_TOLERANCE * np.abs(wave).max()
+        for record in self._copies.get(clip.id, ()):
+            with suppress(AacError):
+                old = read_audio(path := self.pool / record["path"], self.sample_rate)
+                if (
+                    len(old) == len(wave)
+                    and np.abs(old - wave).max() <= tolerance
+                    and wave_digest(old) == record["digest"]
+                ):
+                    return old, path
+        return None
+
+    @cached_property
+    def _copies(self) -> dict[str, list[Record]]:
+        """The records, by id, whose audio was written into the dump, under any key."""
+        copies = defaultdict(list)
+        for record in itertools.chain(*self.shards.values()):
+            if record["path"] and not os.path.isabs(record["path"]):
+                copies[record["id"]].append(record)
+        return copies
 
     @property
     def _is_too_bad(self) -> bool:
         return len(self.problems) > self.max_bad_share * len(self.items)
-
-    @cached_property
-    def _earlier(self) -> dict[str, Record]:
-        return {r["id"]: r for records in self.shards.values() for r in records if "problem" not in r}
 
     @cached_property
     def _stamps(self) -> dict[str, tuple[int | None, int | None]]:
@@ -233,7 +232,6 @@ class Mixture:
 
 class MixedAudio(AudioDump[Mixture]):
     stage = 7
-    keeps_other_shards = True
 
     def __init__(self, data_dir: Path, folder: Path, pool: Path, source: FormattedAudio) -> None:
         super().__init__(folder, pool)

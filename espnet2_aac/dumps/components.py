@@ -1,7 +1,7 @@
-"""The pretrained parts that a config names, each loaded once and described on disk.
+"""Loads each pretrained component of a config once, and describes it on disk, in `downloads/models`.
 
-Later stages read these records instead of the originals. So they need no network, and a command that only checks
-whether its output is current need not import torch.
+Later stages read these descriptions instead of the originals. So they need no network, and a command that only asks
+whether its result is current need not import torch.
 """
 
 from abc import abstractmethod
@@ -10,12 +10,13 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from espnet2_aac.cache.keys import code_digest, digest, file_digest, signature
-from espnet2_aac.cache.results import Piece, Result
+from espnet2_aac.cache.keys import component_key, digest, signature
+from espnet2_aac.cache.results import WholeResult
+from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.config import Conf
 from espnet2_aac.config.model import Vocabulary, streams_of
 from espnet2_aac.config.training import LEARNED_TOKENIZER, TokenizerConf
@@ -27,84 +28,86 @@ from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError, NotMadeYet
 from espnet2_aac.model import DECODERS
 from espnet2_aac.model_io.card import ENCODER_FILE, TOKENIZER_FILE, EmbedderCard, EncoderCard
-from espnet2_aac.model_io.files import model_asset, model_digest
+from espnet2_aac.model_io.files import model_asset, weights_digest
 from espnet2_aac.pretrained import Asset
+from espnet2_aac.registry import Registry
 from espnet2_aac.text_models import EMBEDDERS, Embedder
 
 if TYPE_CHECKING:
     from espnet2_aac.encoders.base import AudioEncoder
     from espnet2_aac.model_io.tokenizer import CaptionTokenizer
 
-
-_RECORD = "component.json"
-_PROBE = "a dog barks while rain falls on a roof"
+_RECORD_FILE = "component.json"
+_PROBE_CAPTION = "a dog barks while rain falls on a roof"
 
 
 @dataclass(frozen=True)
-class Part(Result):
-    root: Path
-    component: str
-    conf: Conf
+class Part(WholeResult):
+    """A pretrained part of the model, described in a folder below `root` that is named after its key."""
 
-    @property
-    @abstractmethod
-    def key(self) -> str: ...
+    stage = 3
+    registry: ClassVar[Registry]
+    files: ClassVar[tuple[str, ...]] = ()
+    unhashed: ClassVar[tuple[str, ...]] = ()
+    root: Path
+    component: str  # its name in the config
+    conf: Conf
 
     @abstractmethod
     def assets(self) -> list[Asset]:
-        """What has to be fetched before it is made."""
+        """List what has to be downloaded before the part can be loaded."""
 
     @abstractmethod
     def describe(self) -> Record:
-        """Load it, write its files, and return its record."""
+        """Load the part, write its files, and return its description."""
+
+    @cached_property
+    def key(self) -> str:
+        """A digest of what decides this part."""
+        return component_key(self.registry, self.component, self.conf)
 
     @property
-    def folder(self) -> Path:
-        return self.root / f"{self.name}-{self.key}"
+    def stamp(self) -> Stamp:
+        folder = self.root / f"{self.name}-{self.key}"
+        return Stamp(folder, "component", self.key, (_RECORD_FILE, *self.files), unhashed=self.unhashed)
 
     @property
     def lock(self) -> Path:
         return self.root / f".{self.name}-{self.key}.lock"
 
-    def is_current(self) -> bool:
-        record = formats.load_if_whole("component", self.folder / _RECORD)
-        return record is not None and self.has_its_files(record)
-
-    def has_its_files(self, record: Record) -> bool:
-        return True
-
-    def make(self, piece: Piece, device: str) -> None:
-        formats.save("component", self.folder / _RECORD, self.describe())
+    def write(self, device: str) -> None:
+        formats.save("component", self.folder / _RECORD_FILE, self.describe())
 
     @cached_property
     def record(self) -> Record:
+        """The stored description. Raises unless it is current."""
         if not self.is_current():
-            raise NotMadeYet(f"{self.folder}: missing or damaged", 3)
-        return formats.load("component", self.folder / _RECORD)
+            raise NotMadeYet(f"{self.folder}: missing or damaged", self.stage)
+        return formats.load("component", self.folder / _RECORD_FILE)
 
 
 class EncoderPart(Part):
-    name = "encoder"
+    """The audio encoder, stored as its card and a copy of its weights."""
+
+    name, registry, unhashed = "encoder", ENCODERS, (ENCODER_FILE,)
 
     @cached_property
     def key(self) -> str:
         if len(streams := streams_of(self.component, self.conf)) > 1:
-            return digest([EncoderPart(self.root, own.encoder, own.encoder_conf).key for own in streams])
-        return digest(self.component, signature(self.conf), code_digest(ENCODERS, self.component))
+            return digest([component_key(ENCODERS, stream.encoder, stream.encoder_conf) for stream in streams])
+        return component_key(ENCODERS, self.component, self.conf)
 
     @cached_property
     def card(self) -> EncoderCard:
-        return build(EncoderCard, self.record, str(self.folder / _RECORD))
+        """The encoder's sizes, sample rate and digest."""
+        return build(EncoderCard, self.record, str(self.folder / _RECORD_FILE))
 
     def assets(self) -> list[Asset]:
         return ENCODERS.assets(self.component, self.conf)
 
-    def has_its_files(self, record: Record) -> bool:
-        return (self.folder / ENCODER_FILE).exists()
-
     def describe(self) -> Record:
         from espnet2_aac.encoders.base import build_encoder, has_random_weights
-        from espnet2_aac.model_io.encoder import describe_encoder
+        from espnet2_aac.model_io.pack import describe_encoder
         from espnet2_aac.pretrained.weights import state_to_bytes
 
         encoder = build_encoder(self.component, self.conf)
@@ -113,19 +116,20 @@ class EncoderPart(Part):
         return asdict(replace(card, untrained=has_random_weights(self.component, self.conf, encoder)))
 
     def weights(self) -> bytes:
-        """Checked against their digest."""
-        from espnet2_aac.model_io.encoder import encoder_state
+        """Return the stored weights as a safetensors file's bytes, after checking them against the card's digest."""
+        from espnet2_aac.model_io.load import encoder_state
 
         card, path = self.card, self.folder / ENCODER_FILE
         try:
             encoder_state(card, data := path.read_bytes(), path)
         except AacError as error:
-            (self.folder / _RECORD).unlink(missing_ok=True)
+            self.stamp.clear()
             raise AacError(f"{error}. Run the same command again, which loads the encoder anew") from error
         return data
 
     def load(self, device: str) -> "AudioEncoder":
-        from espnet2_aac.model_io.encoder import restore_encoder
+        """Build the encoder from the stored weights, on this device."""
+        from espnet2_aac.model_io.load import restore_encoder
         from espnet2_aac.pretrained.weights import state_from_bytes
 
         return restore_encoder(self.card, state_from_bytes(self.weights(), self.folder), self.folder).to(device)
@@ -133,13 +137,13 @@ class EncoderPart(Part):
 
 @dataclass(frozen=True)
 class ExtractedPart(EncoderPart):
-    """Stands for whatever made a user's features. Only the data knows their size."""
+    """Stands in for whatever made a user's own features. Only the data knows their size."""
 
-    size: Callable[[], int]
+    feature_size: Callable[[], int]
 
     @cached_property
     def key(self) -> str:
-        return digest(self.component, self._full_conf)
+        return digest(self.component, self._conf_with_size)
 
     def assets(self) -> list[Asset]:
         return []
@@ -151,10 +155,10 @@ class ExtractedPart(EncoderPart):
 
     def describe(self) -> Record:
         from espnet2_aac.encoders.base import build_encoder
-        from espnet2_aac.model_io.encoder import encoder_digest
+        from espnet2_aac.model_io.pack import encoder_digest
         from espnet2_aac.pretrained.weights import state_to_bytes
 
-        name, conf = self.component, self._full_conf
+        name, conf = self.component, self._conf_with_size
         if (encoder := build_encoder(name, conf)).bands < 1:
             raise AacError("encoder_conf: bands must be above 0")
         write_bytes(self.folder / ENCODER_FILE, state_to_bytes({}))
@@ -162,33 +166,33 @@ class ExtractedPart(EncoderPart):
         return asdict(EncoderCard(name, conf, *sizes, 1, 0, encoder_digest(name, conf, {})))
 
     @cached_property
-    def _full_conf(self) -> Conf:
-        return {"size": self.size()} | self.conf
+    def _conf_with_size(self) -> Conf:
+        return {"size": self.feature_size()} | self.conf
 
 
 class EmbedderPart(Part):
-    name = "embedder"
+    """The caption embedder, described by the vector that it gives for one fixed caption."""
 
-    @cached_property
-    def key(self) -> str:
-        return digest(self.component, signature(self.conf), code_digest(EMBEDDERS, self.component))
+    name, registry = "embedder", EMBEDDERS
 
     @property
     def card(self) -> EmbedderCard:
+        """The embedder's name, settings and size."""
         return EmbedderCard(self.component, self.conf, len(self.record["probe"]))
 
     def assets(self) -> list[Asset]:
         return EMBEDDERS.assets(self.component, self.conf, 1)
 
     def describe(self) -> Record:
-        return {"probe": np.asarray(EMBEDDERS.build(self.component, self.conf, "cpu")([_PROBE]))[0].tolist()}
+        embed = EMBEDDERS.build(self.component, self.conf, "cpu")
+        return {"probe": np.asarray(embed([_PROBE_CAPTION]))[0].tolist()}
 
     def load(self, device: str, precision: str = "fp32") -> Embedder:
-        """Refuses a model that has changed behind its name, whose vectors would not match the cached ones."""
+        """Load the embedder, and refuse it if its vectors no longer match those that are stored under its name."""
         from espnet2_aac.model.precision import Arithmetic
 
         embed = EMBEDDERS.build(self.component, self.conf, device)
-        probe, known = np.asarray(embed([_PROBE]))[0], np.array(self.record["probe"])
+        probe, known = np.asarray(embed([_PROBE_CAPTION]))[0], np.array(self.record["probe"])
         if known.shape != probe.shape or np.linalg.norm(known - probe) > 0.02 * np.linalg.norm(known):
             raise AacError(
                 f"the embedder {self.component!r} no longer gives the vectors that it gave before. Name the "
@@ -198,13 +202,9 @@ class EmbedderPart(Part):
 
 
 class DecoderPart(Part):
-    """Settles, once for a work folder, the settings that a model stores of its decoder, such as a base's revision."""
+    """The settings that a model stores of its decoder, such as a base's revision, fixed once for a work folder."""
 
-    name = "decoder"
-
-    @cached_property
-    def key(self) -> str:
-        return digest(self.component, signature(self.conf), code_digest(DECODERS, self.component))
+    name, registry = "decoder", DECODERS
 
     def assets(self) -> list[Asset]:
         return DECODERS.assets(self.component, self.conf, 2)
@@ -215,29 +215,32 @@ class DecoderPart(Part):
 
 @dataclass(frozen=True)
 class TokenizerPart(Part):
-    """One that is learned comes from `captions`, or else with the model that training starts from."""
+    """The tokenizer. A learned one is that of the model `start`, if there is one, or else is learned on `captions`."""
 
-    name = "tokenizer"
+    name, files = "tokenizer", (TOKENIZER_FILE,)
     captions: Callable[[], Iterable[str]]
     start: str
 
     @property
     def needs_captions(self) -> bool:
+        """Whether the tokenizer is learned here, and so has to wait for stage 2."""
         return self.component == LEARNED_TOKENIZER and not self.start
 
     @cached_property
     def key(self) -> str:
         if self.component != LEARNED_TOKENIZER:
             return digest(signature(self.component))
-        return digest(self.conf, sorted(self.captions())) if self.needs_captions else model_digest(self.start)
+        return digest(self.conf, sorted(self.captions())) if self.needs_captions else weights_digest(self.start)
 
     @property
     def file(self) -> Path:
-        _ = self.record  # for its check
+        """The stored `tokenizer.json`. Raises unless it is current."""
+        _ = self.record
         return self.folder / TOKENIZER_FILE
 
     @property
     def vocabulary(self) -> Vocabulary:
+        """The tokenizer's size and special ids."""
         return Vocabulary(self.record["vocab_size"], self.record["eos_id"], self.record["pad_id"])
 
     def assets(self) -> list[Asset]:
@@ -246,10 +249,6 @@ class TokenizerPart(Part):
         if self.component != LEARNED_TOKENIZER:
             return [tokenizer_asset(self.component)]
         return [model_asset(self.start)] if self.start else []
-
-    def has_its_files(self, record: Record) -> bool:
-        path = self.folder / TOKENIZER_FILE
-        return path.exists() and record.get("digest") in (None, file_digest(path))
 
     def describe(self) -> Record:
         from espnet2_aac.model_io.tokenizer import CaptionTokenizer
@@ -262,12 +261,22 @@ class TokenizerPart(Part):
             tokenizer = load_tokenizer(self.start)
         else:
             tokenizer = CaptionTokenizer.from_pretrained(self.component)
-        write_text(path := self.folder / TOKENIZER_FILE, tokenizer.definition)
-        return {name: getattr(tokenizer, name) for name in ("vocab_size", "eos_id", "pad_id")} | {
-            "digest": file_digest(path)
-        }
+        write_text(self.folder / TOKENIZER_FILE, tokenizer.definition)
+        return {name: getattr(tokenizer, name) for name in ("vocab_size", "eos_id", "pad_id")}
 
     def load(self) -> "CaptionTokenizer":
+        """Read the stored tokenizer."""
         from espnet2_aac.model_io.tokenizer import CaptionTokenizer
 
         return CaptionTokenizer.parse(self.file.read_bytes(), self.vocabulary, self.file)
+
+
+def encoder_id(card: EncoderCard) -> str:
+    """Return a digest that is equal for two encoders only if they give equal features."""
+    plug_ins = [
+        None
+        if stream.encoder.lower() in ENCODERS.built_in
+        else component_key(ENCODERS, stream.encoder, stream.encoder_conf)
+        for stream in streams_of(card.name, card.conf)
+    ]
+    return digest(card.digest, *plug_ins)

@@ -26,7 +26,7 @@ LOSSLESS_BITS = 32
 @dataclass(frozen=True)
 class Features:
     location: str  # `path:offset`
-    checksum: int | None  # version 1 had none
+    checksum: int | None  # None if it is not known
     shard_file: Path
     stage: int
 
@@ -76,8 +76,6 @@ class FeatureDump(ShardedResult[Audio]):
         super().__init__(root / audio.folder.name, root / audio.pool.name)
         self._audio, self._bits, self._load_encoder, self._left_out = audio, bits, load_encoder, left_out
         self._precision, self.stage = precision, max(4, audio.stage)
-        # Beside a lossless dump may lie a compressed one, on which another experiment trains.
-        self.keeps_other_shards = audio.keeps_other_shards or bits == LOSSLESS_BITS
 
     @cached_property
     def features(self) -> dict[str, Features]:
@@ -102,9 +100,6 @@ class FeatureDump(ShardedResult[Audio]):
         """A lossless dump serves training too."""
         clips = [(clip.id, clip.digest) for clip in items]
         return [(bits, clips) for bits in dict.fromkeys((self._bits, LOSSLESS_BITS))]
-
-    def as_in_version_1(self, item: Audio) -> Audio:
-        return item.as_in_version_1()
 
     def compute(self, items: Sequence[Audio], payload: Path, device: str) -> list[Record]:
         records, matrices = [], encode_clips(self._load_encoder(device), items, device, self._precision)

@@ -7,25 +7,33 @@ The list of pre-training clips that cannot be used: a line each, with its set, i
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from espnet2_aac.cache.keys import code_digest, digest
-from espnet2_aac.config.model import NO_AUDIO, Architecture, streams_of
+from espnet2_aac.cache.keys import digest
+from espnet2_aac.config.model import NO_AUDIO, Architecture
 from espnet2_aac.config.training import TrainConfig
 from espnet2_aac.data.atomic import write_text
 from espnet2_aac.data.datadir import Clip, read_captions, read_data_dir
 from espnet2_aac.dumps.audio import AudioDump, FormattedAudio, MixedAudio
-from espnet2_aac.dumps.components import DecoderPart, EmbedderPart, EncoderPart, ExtractedPart, Part, TokenizerPart
+from espnet2_aac.dumps.components import (
+    DecoderPart,
+    EmbedderPart,
+    EncoderPart,
+    ExtractedPart,
+    Part,
+    TokenizerPart,
+    encoder_id,
+)
 from espnet2_aac.dumps.embeddings import Embeddings
 from espnet2_aac.dumps.extracted import ExtractedFeatures, feature_size
 from espnet2_aac.dumps.features import LOSSLESS_BITS, FeatureDump, JoinedDumps
-from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.mixup.directory import is_mixup_dir, read_source_set, shared_name
-from espnet2_aac.model_io.card import EncoderCard
+from espnet2_aac.model_io.card import EncoderCard, SeenSet
 
 LEFT_OUT_FILE = "left_out.tsv"
 
@@ -140,6 +148,11 @@ class Workspace:
             return self._once(lambda: ExtractedFeatures(clips, self.data(name), folder, share), "extracted", name)
         return self._once(lambda: FormattedAudio(clips, self.audio_dir(name, rate), rate, share), "audio", name, rate)
 
+    def seen_set(self, name: str, role: Literal["training", "validation"], sample_rate: int | None = None) -> SeenSet:
+        """Describe a dumped set for a model's card, with the digests of its clips."""
+        dump = self.recorded(name, sample_rate)
+        return SeenSet(name, role, dump.sample_rate, " ".join(sorted(clip.digest for clip in dump.clips.values())))
+
     def mixed(self, name: str) -> MixedAudio:
         source = self.recorded(read_source_set(self.data(name)))
         folder, pool = (self.audio_dir(own, source.sample_rate) for own in (name, shared_name(name)))
@@ -173,6 +186,23 @@ class Workspace:
         load = partial(self.embedder.load, precision=self.config.feats_precision)
         return Embeddings(self.root / "dump" / "embeddings" / name, self.all_captions(sets), load)
 
+    def upgrade(self) -> dict[str, str]:
+        """Convert what older releases stored here for this config, and return today's digests by the old ones."""
+        from espnet2_aac.migrations import work_folder
+
+        renamed: dict[str, str] = {}
+        for convert in work_folder.pending_conversions(self.root):
+            convert()
+        for part in self.parts:
+            with suppress(AacError):  # stage 1 reports a component that cannot be found
+                if not isinstance(part, TokenizerPart | ExtractedPart):
+                    renamed |= work_folder.rekey_component(
+                        self.root, part.registry, part.component, part.conf, part.key
+                    )
+                if isinstance(part, EncoderPart):
+                    renamed |= work_folder.rekey_features(self.root, part.card, encoder_id(part.card))
+        return renamed
+
     @property
     def _precision_suffix(self) -> str:
         return "" if self.config.feats_precision == "fp32" else f"-{self.config.feats_precision}"
@@ -193,11 +223,6 @@ class Workspace:
         if key not in self._known:
             self._known[key] = make()
         return self._known[key]
-
-
-def encoder_id(card: EncoderCard) -> str:
-    """Equal ids give equal features."""
-    return digest(card.digest, *(code_digest(ENCODERS, own.encoder) for own in streams_of(card.name, card.conf)))
 
 
 def _layer_sizes(card: EncoderCard) -> list[int]:

@@ -1,1 +1,53 @@
-"""Converts what older releases stored to today's formats. No other package knows an older format."""
+"""Converts what older releases stored to today's formats. No other package knows an older format.
+
+This module converts the files of a model and of a decoding in memory, as they are read, since they may be read-only.
+`scores.py` does so for scores, and `work_folder.py` converts a work folder on disk before a recipe runs in it.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from espnet2_aac.data import formats
+from espnet2_aac.data.formats import Record
+
+# A config may name a built-in class by its path. These modules have moved since format 2.
+_MOVED_MODULES = {
+    "embedders.hashed": "text_models.embedders",
+    "embedders.sentence": "text_models.embedders",
+    "embedders.instructor": "text_models.instructor",
+    "decode.scorers": "decode.rerank",
+}
+
+
+def read_card_record(data: bytes, where: object) -> Record:
+    """Return the content of a `model.json` of any version in today's form."""
+    stored = formats.parse_json(data, where)
+    record = formats.check_version("model", stored, where)
+    if stored["version"] >= 3:
+        return record
+    record = formats.parse_json(re.sub(rb"espnet2_aac\.([\w.]+):", _with_moved_module, data), where)
+    del record["version"]
+    # Format 1 kept sentences in place of a history. Neither it nor format 2 recorded the clips of training.
+    sets = dict.fromkeys(name for phase in record.get("history", ()) for name in phase.get("sets", ()))
+    return {key: value for key, value in record.items() if key != "departures"} | {
+        "notes": record.get("departures", ()),
+        "seen": [
+            {"name": name, "role": "training", "sample_rate": record["encoder"].get("sample_rate")} for name in sets
+        ],
+    }
+
+
+def read_ranked_records(path: Path) -> Iterator[Record]:
+    """Yield the lines of a `ranked.jsonl` of any version in today's form."""
+    fields = {"decoder": "log_prob", "encoder": "similarity", "consensus": "consensus"}
+    for record in formats.load_lines("ranked", path):
+        for candidate in record["candidates"]:  # format 1 had a field for each of its three scorers, and no table
+            known = {name: candidate[key] for name, key in fields.items() if candidate[key] is not None}
+            candidate.setdefault("scores", known)
+        yield record
+
+
+def _with_moved_module(match: re.Match[bytes]) -> bytes:
+    module = match[1].decode()
+    return f"espnet2_aac.{_MOVED_MODULES.get(module, module)}:".encode()

@@ -10,6 +10,7 @@ from espnet2_aac.cache.stamps import read_unchanged
 from espnet2_aac.config.model import Architecture
 from espnet2_aac.config.validation import build, settings
 from espnet2_aac.data import formats
+from espnet2_aac.migrations import read_card_record
 
 CARD_FILE = "model.json"
 TOKENIZER_FILE = "tokenizer.json"
@@ -53,13 +54,26 @@ class PhaseCard:
 
 
 @settings
+class SeenSet:
+    """A set that trained a model or chose its epoch, recorded so that a score can say if it shares clips with it."""
+
+    name: str
+    role: Literal["training", "validation"]
+    sample_rate: int = 0  # at which the clips' digests were taken
+    digests: str | None = None  # of the clips' samples, between spaces; None if they were not recorded
+
+
+@settings
 class ModelCard:
+    """All that is stored about a model beside its weights and its tokenizer."""
+
     architecture: Architecture
     encoder: EncoderCard
     embedder: EmbedderCard | None
     weights: str = WEIGHTS_FILE  # the file that is used unless another is named
     history: tuple[PhaseCard, ...] = ()
-    departures: tuple[str, ...] = ()  # from the paper, in phases of version 1, which kept sentences and no history
+    notes: tuple[str, ...] = ()  # sentences about its origin that every result repeats
+    seen: tuple[SeenSet, ...] = ()  # also by the models that it took weights from
     inference: dict[str, Any] = field(default_factory=dict)  # the decoding settings that it was packed with
     packages: dict[str, str] = field(default_factory=dict)  # that its plug-ins came from when it was packed
 
@@ -73,8 +87,8 @@ class ModelCard:
 
 
 def parse_card(data: bytes, where: object) -> ModelCard:
-    record = formats.check_version("model", formats.parse_json(data, where), where)
-    return build(ModelCard, record, str(where))
+    """Return the card in the bytes of a `model.json`, which messages call `where`."""
+    return build(ModelCard, read_card_record(data, where), str(where))
 
 
 def read_card(folder: Path) -> ModelCard:

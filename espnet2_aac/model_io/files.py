@@ -3,17 +3,19 @@
 From what a user names as a model to its file of weights, without loading anything.
 """
 
+import hashlib
+import logging
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
-from espnet2_aac.cache.keys import file_digest
+from espnet2_aac.cache.keys import digest, file_digest
 from espnet2_aac.cache.stamps import read_unchanged
 from espnet2_aac.config.model import RELEASE_FILES
 from espnet2_aac.config.validation import build, settings
@@ -25,7 +27,11 @@ from espnet2_aac.pretrained import Asset
 from espnet2_aac.pretrained.hub import fetch, hub_asset
 from espnet2_aac.pretrained.hub_layouts import Selection
 
+logger = logging.getLogger(__name__)
+
 PACKED_FILE = "model.zip"
+SUMMARY_FILE = "summary.json"  # the last file that a phase of training writes
+_LATER_PHASES = ("reward", "finetune")
 
 
 def _layout(files: Selection) -> None:
@@ -43,7 +49,7 @@ def locate_model(source: str | Path) -> Path:
         if path.suffix == ".pth" and not (path.parent / CARD_FILE).is_file():
             raise AacError(f"{path}: a checkpoint needs the {CARD_FILE} of its training folder beside it")
         return path
-    for folder in path, path / "reward", path / "finetune", path / "imported":
+    for folder in path, last_finished_phase(path) or path / "imported":
         if (folder / CARD_FILE).is_file():
             if not (weights := folder / read_card(folder).weights).is_file():
                 raise AacError(f"{weights}: no such file; has training finished an epoch?")
@@ -52,16 +58,13 @@ def locate_model(source: str | Path) -> Path:
         return path / PACKED_FILE
     if all((path / name).is_file() for name in RELEASE_FILES):
         return path / RELEASE_FILES[1]
+    if unfinished := [path / name for name in _LATER_PHASES if (path / name / CARD_FILE).is_file()]:
+        raise AacError(f"{source}: training has not finished. To use its best epoch so far, name {unfinished[0]}")
     raise AacError(
         f"{source}: holds no model: neither finetune/{CARD_FILE}, as after stage 9, "
         f"nor {PACKED_FILE}, as after stage 13, which an ensemble needs, "
         f"nor {' and '.join(RELEASE_FILES)}, as in the authors' release"
     )
-
-
-def model_digest(source: str) -> str:
-    """Of the weights, so that it holds when a model is moved or its folder gains other files."""
-    return file_digest(locate_model(source))
 
 
 type Read = Callable[[str], tuple[bytes, object]]  # a file of the model, and how messages name it
@@ -73,6 +76,30 @@ _MAX_UNPACKED_BYTES = 50 * 10**9
 @settings
 class EnsembleIndex:
     members: Annotated[list[dict[str, str]], Field(min_length=2, max_length=MAX_MEMBERS)]  # file to name in the zip
+
+
+def last_finished_phase(experiment: Path) -> Path | None:
+    """Return the folder of an experiment's reward phase if that has finished, or else that of its fine-tuning."""
+    reward, finetune = (experiment / name for name in _LATER_PHASES)
+    finished = next((folder for folder in (reward, finetune) if (folder / SUMMARY_FILE).is_file()), None)
+    if finished == finetune and (reward / CARD_FILE).is_file():
+        _mention_unfinished(reward)
+    return finished
+
+
+def weights_digest(source: str | Path) -> str:
+    """Return a digest of a model's weights, which stays the same when the model is moved or packed again."""
+    path = locate_model(source)
+    if path.suffix in (".pth", ".safetensors") or path.name == RELEASE_FILES[1]:
+        return file_digest(path)
+    with _opened(path) as archive:
+        names = sorted(name for name in archive.namelist() if Path(name).name not in (CARD_FILE, ENSEMBLE_FILE))
+        return digest({name: hashlib.file_digest(archive.open(name), "sha256").hexdigest() for name in names})  # type: ignore[arg-type]
+
+
+@cache
+def _mention_unfinished(folder: Path) -> None:
+    logger.info("%s has not finished, so the fine-tuned model is used", folder)
 
 
 def readers(path: Path) -> list[Read]:

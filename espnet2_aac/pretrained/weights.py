@@ -1,7 +1,6 @@
 """Reads and writes weights without running any code from a file, and loads them only if every tensor fits."""
 
-from collections.abc import Mapping, Sized
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -105,11 +104,3 @@ class BlankParameters(TorchFunctionMode):
                 tensor.detach().zero_()
                 return tensor
         return function(*args, **kwargs)
-
-
-def blank_unless(plug_ins: Sized) -> AbstractContextManager[Any]:
-    """Return a context that skips the random initialisation of parameters, unless the model has plug-ins.
-
-    A plug-in may rely on random values that it does not store.
-    """
-    return nullcontext() if plug_ins else BlankParameters()

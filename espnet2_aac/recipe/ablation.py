@@ -1,104 +1,87 @@
-"""The paper's Table 2, and a tenth row for consensus, from the stored n-best lists of four models."""
+"""Writes the paper's Table 2, with a tenth row for consensus, as a comparison of the runs that `ablation.sh` made."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
-from espnet2_aac.cache.keys import digest, signature
+from espnet2_aac.cache.keys import digest
 from espnet2_aac.cache.results import WholeResult
 from espnet2_aac.cache.stamps import Stamp
-from espnet2_aac.config.inference import PAPER_WEIGHTS
+from espnet2_aac.data.atomic import write_text
 from espnet2_aac.errors import AacError, NotMadeYet
-from espnet2_aac.metrics import catalog
-from espnet2_aac.progress import progress
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.reranking import Reranker
-from espnet2_aac.recipe.scoring import evaluate_set
+from espnet2_aac.recipe.scoring import Scoring
 from espnet2_aac.recipe.variants import variant_of
+from espnet2_aac.reports.tables import escaped
 
-TABLE_FILE, PLOT_FILE = "ABLATION.md", "ablation.png"
-
-_HYBRID = PAPER_WEIGHTS
-# A row's model, and the weights from which its tuning starts. None is beam search.
-_ROWS: dict[str, tuple[str, dict[str, float] | None]] = {
-    "Full model": ("full", _HYBRID),
-    "Decoder reranking only": ("full", _HYBRID | {"decoder": 1, "encoder": 0}),
-    "Encoder reranking only": ("full", _HYBRID | {"decoder": 0, "encoder": 1}),
-    "Beam search": ("full", None),
-    "No mix-ups": ("no_mixup", _HYBRID),
-    "No mix-ups, beam search": ("no_mixup", None),
-    "No embedding loss, beam search": ("no_embedding", None),
-    "Other encoder": ("other_encoder", _HYBRID),
-    "Other encoder, beam search": ("other_encoder", None),
-    "Full model with consensus": ("full", _HYBRID | {"consensus": 0.01}),
+_TABLE_FILE, _PLOT_FILE = "ABLATION.md", "ablation.png"
+_METRICS = ("meteor", "cider_d", "spice", "spider", "spider_fl", "fense", "sound_f1")
+# Each row's model and decoding, as `variant_of` knows them.
+_ROWS = {
+    "Full model": ("full", "hybrid"),
+    "Decoder reranking only": ("full", "decoder"),
+    "Encoder reranking only": ("full", "encoder"),
+    "Beam search": ("full", "beam"),
+    "No mix-ups": ("no_mixup", "hybrid"),
+    "No mix-ups, beam search": ("no_mixup", "beam"),
+    "No embedding loss, beam search": ("no_embedding", "beam"),
+    "Other encoder": ("other_encoder", "hybrid"),
+    "Other encoder, beam search": ("other_encoder", "beam"),
+    "Full model with consensus": ("full", "consensus"),
 }
 
 
 @dataclass(frozen=True)
 class Ablation(WholeResult):
-    """Scored on the first test set."""
+    """The ablation's table and plot, on the first test set."""
 
     name, stage = "ablation", 12
     experiment: Experiment
 
-    @property
-    def folder(self) -> Path:
-        return self.experiment.folder
-
     @cached_property
     def stamp(self) -> Stamp:
-        config = self.experiment.inference
-        inputs = [
-            run
-            if isinstance(run, str)
-            else (run.decoding(self._set).digest, run.clips(self._set), method == "sample" and run.tuning_inputs())
-            for (_, method), run in self._runs.items()
-        ]
-        rerankers = signature(config.embedder), config.fluency and signature(config.fluency_detector)
-        value = digest(inputs, rerankers, self.experiment.metrics, catalog.obstacles())
-        return Stamp(self.folder, self.name, value, (TABLE_FILE, PLOT_FILE))
+        scored, not_run = self._rows
+        key = digest({name: scoring.read() for name, scoring in scored.items()}, not_run)
+        return Stamp(self.experiment.folder, self.name, key, (_TABLE_FILE, _PLOT_FILE))
 
     def write(self, device: str) -> None:
-        from espnet2_aac.reports.ablation_table import Row, write_ablation
+        from espnet2_aac.reports.compare import compare
+        from espnet2_aac.reports.plots import write_plot
+        from espnet2_aac.reports.tables import as_markdown
 
-        rows, notes = [], self._notes()
-        for name, (model, start) in progress(_ROWS.items(), "rows"):
-            run = self._runs[model, "sample" if start else "beam"]
-            if isinstance(run, str):
-                rows.append(Row(name, None, None))
-                notes.append(f"Not run: {name}: {run}.")
-                continue
-            weights = run.tune(start, device).weights if start else None
-            captions = [nbest[0].text for nbest in run.ranked(self._set, weights or _HYBRID, device)]
-            rows.append(Row(name, evaluate_set(self.experiment, self._set, run.clips(self._set), captions), weights))
-        folder = self.experiment.folder
-        write_ablation(folder / TABLE_FILE, folder / PLOT_FILE, f"{self.experiment.tag} on {self._set}", rows, notes)
-
-    @property
-    def _set(self) -> str:
-        return self.experiment.test_sets[0]
+        scored, not_run = self._rows
+        records = {name: scoring.read() for name, scoring in scored.items()}
+        metrics = [name for name in _METRICS if all(record.get(name) is not None for record in records.values())]
+        names = [(str(scoring.folder), name) for name, scoring in scored.items()]
+        tables = compare([scoring.folder for scoring in scored.values()], (), metrics, None, names)
+        notes = [f"Not run: {name}: {cause}." for name, cause in not_run.items()]
+        for name, record in records.items():
+            if tuning := record["system"]["tuning"]:
+                weights = ", ".join(f"{scorer} {weight:g}" for scorer, weight in tuning["weights"].items())
+                notes.append(f"{name} has the weights {weights}, tuned by CIDEr-D on {self.experiment.valid_set}.")
+        if not self.experiment.pretrain_sets:
+            notes.append(
+                f"Without mix-ups, {self.experiment.train_set} is pre-trained on for the same number of updates."
+            )
+        if not self.experiment.inference.fluency:
+            notes.append("No fluency filter in reranking.")
+        title, bullets = f"# Ablation of {escaped(self.experiment.tag)}", "\n".join(f"- {escaped(n)}" for n in notes)
+        write_plot(tables, self.folder / _PLOT_FILE)
+        write_text(
+            self.folder / _TABLE_FILE, f"{title}\n\n{as_markdown(tables)}\n{bullets}\n\n![Differences]({_PLOT_FILE})\n"
+        )
 
     @cached_property
-    def _runs(self) -> dict[tuple[str, str], Reranker | str]:
-        """By model and method: its n-best lists, or why there are none."""
-        runs: dict[tuple[str, str], Reranker | str] = {}
-        for key in dict.fromkeys((model, "sample" if start else "beam") for model, start in _ROWS.values()):
+    def _rows(self) -> tuple[dict[str, Scoring], dict[str, str]]:
+        """The scores of each row that has been run, and for each other row the reason why it has none."""
+        scored, not_run = {}, {}
+        for name, (model, decoding) in _ROWS.items():
             try:
-                runs[key] = run = Reranker(variant_of(self.experiment, *key))
-                run.decoding(self._set).require()
+                scoring = Scoring(Reranker(variant_of(self.experiment, model, decoding)), self.experiment.test_sets[0])
+                scoring.read()
+                scored[name] = scoring
             except AacError as error:
-                if key[0] == "full":
+                if model == "full":
                     raise
-                runs[key] = error.cause if isinstance(error, NotMadeYet) else str(error)
-        return runs
-
-    def _notes(self) -> list[str]:
-        experiment = self.experiment
-        notes = {
-            f"Weights are decoder / encoder / consensus, tuned by CIDEr-D on {experiment.valid_set}.": True,
-            f"The other encoder: `{experiment.other_encoder_args}`.": experiment.other_encoder_args,
-            f"There is no AudioCaps, so the model without mix-ups pre-trains on {experiment.train_set} itself, "
-            "for the same number of updates.": not experiment.pretrain_sets,
-            "No fluency filter in reranking.": not experiment.inference.fluency,
-        }
-        return [note for note, holds in notes.items() if holds]
+                not_run[name] = error.cause if isinstance(error, NotMadeYet) else str(error)
+        return scored, not_run

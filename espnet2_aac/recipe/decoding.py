@@ -1,5 +1,6 @@
 """Stage 10: n-best lists, by nucleus sampling or beam search."""
 
+import glob
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from espnet2_aac.cache.keys import digest
-from espnet2_aac.cache.results import Result
+from espnet2_aac.cache.results import Piece, Result
 from espnet2_aac.cache.shards import ShardedResult
 from espnet2_aac.data import formats
 from espnet2_aac.data.ark import Matrix
@@ -28,8 +29,13 @@ NBEST_FILE = "nbest.jsonl"
 
 def formatted_for_decoding(experiment: Experiment, *sets: str) -> list[Result]:
     """Stage 3 at each model's own rate. Nothing is left to do if that is the config's."""
-    rates = sorted({card.encoder.sample_rate for card in ModelSource(experiment).cards})
-    return [experiment.workspace.recorded(name, rate) for name in sets or experiment.decoded_sets for rate in rates]
+    cards = ModelSource(experiment).cards
+    rates = {card.encoder.sample_rate for card in cards}
+    if all(rates):  # a model may have taken weights from one that heard its clips at another rate
+        rates |= {seen.sample_rate for card in cards for seen in card.seen if seen.digests and seen.sample_rate}
+    return [
+        experiment.workspace.recorded(name, rate) for name in sets or experiment.decoded_sets for rate in sorted(rates)
+    ]
 
 
 def decodings(experiment: Experiment, *sets: str) -> list[Result]:
@@ -50,25 +56,33 @@ class Decoding(ShardedResult[Audio]):
         self.audio = self._workspace.recorded(set_name, source.pipeline("cpu").sample_rate)
 
     def lists(self) -> dict[str, NBest]:
-        try:
-            return {key: parse_nbest(record) for key, record in self.require().items()}
-        except (KeyError, TypeError) as error:  # version 1 has no checksums
-            raise AacError(f"{self.folder / 'shards'}: damaged; delete it and run stage 10 again") from error
+        """Return each clip's n-best list by id, or raise if any is missing."""
+        return {key: parse_nbest(record) for key, record in self.require().items()}
+
+    def read_shard(self, path: Path) -> list[Record]:
+        """Count a shard that has lost lines as missing, since other batches would round otherwise."""
+        records = super().read_shard(path)
+        return records if digest([record["key"] for record in records]) == path.stem else []
+
+    def begin(self) -> list[Piece]:
+        """Copy the lists that another inference tag has sampled already, and return the pieces that are left."""
+        pieces = []
+        for piece in super().begin():
+            name = digest([digest(self.identify([self.items[key]])) for key in piece])
+            copies = self.folder.parents[1].glob(f"*/{glob.escape(self._set)}/shards/{name}.jsonl")
+            if records := next(filter(None, map(self.read_shard, copies)), None):
+                self.save_shard(name, records)
+            else:
+                pieces.append(piece)
+        return pieces
 
     @cached_property
     def digest(self) -> str:
         """Of the finished lists."""
         self.require()
-        return digest([digest(self.identify(group)) for group in self.grouped(self.items.values())])
-
-    @cached_property
-    def shards(self) -> dict[str, list[Record]]:
-        """One that has lost lines is made again whole, since other batches would round otherwise."""
-        return {
-            name: records
-            for name, records in super().shards.items()
-            if "key" not in records[0] or digest([record["key"] for record in records]) == name
-        }
+        return digest(
+            [digest(self.identify(group)) for group in itertools.batched(self.items.values(), self.shard_size)]
+        )
 
     def list_items(self) -> list[Audio]:
         return longest_first(self.audio)
@@ -78,9 +92,6 @@ class Decoding(ShardedResult[Audio]):
         settings = config.method, config.search_conf, config.seed, config.clips_at_once("cpu")
         rounding = () if config.precision == "fp32" else (config.precision,)
         return self._source.digest, settings, [(clip.id, clip.digest) for clip in items], *rounding
-
-    def as_in_version_1(self, item: Audio) -> Audio:
-        return item.as_in_version_1()
 
     def compute(self, items: Sequence[Audio], payload: Path, device: str) -> list[Record]:
         import torch

@@ -106,7 +106,7 @@ class Mixups(WholeResult):
     def _placed(self, value: str) -> Stamp:
         first = Stamp(self.first_folder, self.name, value, (MIXUPS_FILE, "captions"), ("notes", "source_set"))
         own = replace(first, folder=first.folder.with_name(f"{first.folder.name}-{value[:8]}"))
-        return first if not own.folder.exists() and first.recorded() in (None, value) else own
+        return first if not own.folder.exists() and first.stored_key() in (None, value) else own
 
     @property
     def _detector(self) -> str | None:

@@ -12,7 +12,8 @@ from espnet2_aac.cache.results import WholeResult
 from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.config.model import NO_AUDIO
 from espnet2_aac.dumps.audio import Audio, require_few_bad
-from espnet2_aac.dumps.workspace import LEFT_OUT_FILE, encoder_id, write_left_out
+from espnet2_aac.dumps.components import encoder_id
+from espnet2_aac.dumps.workspace import LEFT_OUT_FILE, write_left_out
 from espnet2_aac.errors import AacError
 from espnet2_aac.recipe.experiment import Experiment
 
@@ -50,9 +51,8 @@ class ModelCheck(WholeResult):
     def stamp(self) -> Stamp:
         workspace, sets = self.experiment.workspace, self.experiment.recorded_sets
         lengths = [clip.samples for name in sets for clip in workspace.recorded(name).clips.values()]
-        architecture = {key: value for key, value in asdict(workspace.architecture).items() if value != "bart"}
-        if architecture["fusion"] is None:  # as before there were any
-            del architecture["fusion"]
+        usual = ("decoder", "bart"), ("fusion", None)  # the paper's choices are left out of the key
+        architecture = dict(item for item in asdict(workspace.architecture).items() if item not in usual)
         value = digest(architecture, encoder_id(workspace.encoder.card), [max(lengths), min(lengths)], self._captions())
         tolerant = [
             (share, dump.problems, [clip.samples for clip in dump.clips.values()])
@@ -61,8 +61,7 @@ class ModelCheck(WholeResult):
         ]
         if self.experiment.pretrain.extracted:
             value = digest(value, [(c.id, c.digest) for name in sets for c in workspace.recorded(name).clips.values()])
-        former = (value,) if not any(problems for _, problems, _ in tolerant) else ()
-        return Stamp(self.folder, self.name, digest(value, tolerant), (), (LEFT_OUT_FILE,), former)
+        return Stamp(self.folder, self.name, digest(value, tolerant), (), (LEFT_OUT_FILE,))
 
     def write(self, device: str) -> None:
         experiment, workspace = self.experiment, self.experiment.workspace

@@ -20,7 +20,7 @@ from espnet2_aac.model_io.card import (
     parse_card,
     read_card,
 )
-from espnet2_aac.model_io.files import PACKED_FILE, locate_model, model_digest, readers
+from espnet2_aac.model_io.files import PACKED_FILE, last_finished_phase, locate_model, readers, weights_digest
 from espnet2_aac.model_io.trained import Member, member_names, require_fit
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.train.folder import read_summary
@@ -51,7 +51,7 @@ class Import(WholeResult):
     def stamp(self) -> Stamp:
         is_zip = self.weights.name == PACKED_FILE
         files = (PACKED_FILE,) if is_zip else (CARD_FILE, WEIGHTS_FILE, ENCODER_FILE, TOKENIZER_FILE)
-        return Stamp(self.folder, self.name, model_digest(self.experiment.inference_aac_model), files)
+        return Stamp(self.folder, self.name, file_digest(locate_model(self.experiment.inference_aac_model)), files)
 
     def write(self, device: str) -> None:
         from espnet2_aac.model_io.load import load_members
@@ -68,38 +68,39 @@ class Import(WholeResult):
 
 @dataclass(frozen=True)
 class StoredModel:
-    """What one experiment has trained or imported."""
+    """The model that one experiment has trained or imported. `phase` is the folder of a trained one."""
 
     experiment: Experiment
+    phase: Path | None
 
     @cached_property
     def digest(self) -> str:
-        """Changes when the weights do. Raises if there are none yet."""
+        """A digest of the weights. Raises if there are none yet."""
         checkpoint = self.experiment.inference_aac_model
-        if self.experiment.imports:
+        if self.phase is None:
             if not (stamp := Import(self.experiment).stamp).matches():
                 raise AacError(f"{stamp.folder}: {checkpoint} has not been fetched. Run stage 10 first")
-            return stamp.value
-        folder = self.experiment.phases[-1].folder
+            return weights_digest(checkpoint)
         if checkpoint:
-            if not (folder / checkpoint).is_file():
-                present = ", ".join(sorted(path.name for path in folder.glob("*.pth"))) or "none"
-                raise AacError(f"{folder / checkpoint}: no such checkpoint. There are: {present}")
-            return file_digest(folder / checkpoint)
-        if (summary := read_summary(folder)) is None:
-            raise NotMadeYet(f"{folder}: no finished model", 9, ", or give --inference_aac_model")
+            if not (self.phase / checkpoint).is_file():
+                present = ", ".join(sorted(path.name for path in self.phase.glob("*.pth"))) or "none"
+                raise AacError(f"{self.phase / checkpoint}: no such checkpoint. There are: {present}")
+            return file_digest(self.phase / checkpoint)
+        if (summary := read_summary(self.phase)) is None:
+            raise NotMadeYet(f"{self.phase}: no finished model", 9, ", or give --inference_aac_model")
         return summary.digest
 
     @cached_property
     def weights(self) -> Path:
-        _ = self.digest  # for its message if there is no model
-        if self.experiment.imports:
+        """The file of the weights. Raises if there are none yet."""
+        _ = self.digest
+        if self.phase is None:
             return Import(self.experiment).weights
-        folder = self.experiment.phases[-1].folder
-        return folder / (self.experiment.inference_aac_model or read_card(folder).weights)
+        return self.phase / (self.experiment.inference_aac_model or read_card(self.phase).weights)
 
     @cached_property
     def members(self) -> list[Member]:
+        """The model's card and tokenizer, or each member's if it is a packed ensemble."""
         reads = readers(self.weights)
         return [
             Member(name, parse_card(*read(CARD_FILE)), read(TOKENIZER_FILE)[0])
@@ -109,13 +110,17 @@ class StoredModel:
 
 @dataclass(frozen=True)
 class ModelSource:
+    """The model or ensemble that an experiment decodes with. Only `load` and `pipeline` read its weights."""
+
     experiment: Experiment
 
     @cached_property
     def models(self) -> list[StoredModel]:
-        return [StoredModel(own) for own in map(self._member, self.experiment.ensemble_tags)] or [
-            StoredModel(self.experiment)
-        ]
+        """The model of each tag of an ensemble, or else the experiment's own."""
+        experiment = self.experiment
+        if experiment.ensemble_tags:
+            return list(map(self._member, experiment.ensemble_tags))
+        return [StoredModel(experiment, experiment.phases[-1].folder if experiment.trains else None)]
 
     @cached_property
     def digest(self) -> str:
@@ -147,23 +152,24 @@ class ModelSource:
         # Their names came from the user's configs.
         return load_members([model.weights for model in self.models], allow_import=True)
 
-    def _member(self, tag: str) -> Experiment:
-        """Its own trained model where it has one, whatever its last run decoded."""
+    def _member(self, tag: str) -> StoredModel:
+        """Return a tag's model: its last phase of training, whatever options its last run had, or else its import."""
         ensemble, root = self.experiment, self.experiment.folder.parent
         if not (plan := root / tag / PLAN_FILE).exists():
             known = sorted(path.parent.name for path in root.glob(f"*/{PLAN_FILE}"))
             raise AacError(f"--ensemble_tags: {plan.parent}: no such experiment{closest(tag, known)}")
-        last = replace(Experiment.load(plan), workdir=ensemble.workdir, tag=tag)  # it may have been moved since
-        trained = replace(last, inference_aac_model=ensemble.inference_aac_model, ensemble_tags=())
-        if last.trains or trained.phases[-1].folder.exists():
-            return trained
-        if last.ensemble_tags:
-            raise AacError(
-                f"--ensemble_tags: {tag} is an ensemble itself; name its members, {' '.join(last.ensemble_tags)}"
-            )
+        last_run = replace(Experiment.load(plan), workdir=ensemble.workdir, tag=tag)  # it may have been moved since
+        trained = replace(last_run, inference_aac_model=ensemble.inference_aac_model, ensemble_tags=())
+        planned = trained.phases[-1].folder
+        phase = planned if trained.reward and planned.exists() else last_finished_phase(plan.parent) or planned
+        if last_run.trains or phase.exists():
+            return StoredModel(trained, phase)
+        if last_run.ensemble_tags:
+            members = " ".join(last_run.ensemble_tags)
+            raise AacError(f"--ensemble_tags: {tag} is an ensemble itself; name its members, {members}")
         if ensemble.inference_aac_model:
             raise AacError(f"--ensemble_tags: {tag} was not trained here, so it has no {ensemble.inference_aac_model}")
-        return last
+        return StoredModel(last_run, None)
 
     @cached_property
     def _pipelines(self) -> dict[str, Pipeline]:

@@ -4,13 +4,14 @@ Stage 13: the packed model and its model card, as a folder for `hf upload`.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import yaml
 
-from espnet2_aac.cache.keys import digest
+from espnet2_aac.cache.keys import digest, signature
 from espnet2_aac.cache.results import WholeResult
 from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.config import Conf
@@ -22,7 +23,7 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.inference.rerankers import reranking_embedder
 from espnet2_aac.metrics.catalog import label
 from espnet2_aac.model_io.card import CARD_FILE, ModelCard, parse_card
-from espnet2_aac.model_io.files import PACKED_FILE, readers
+from espnet2_aac.model_io.files import PACKED_FILE, locate_model, readers
 from espnet2_aac.model_io.plug_ins import plug_ins
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.model_source import ModelSource
@@ -30,6 +31,26 @@ from espnet2_aac.recipe.reranking import CAPTIONS_FILE, RERANK_FILE, Reranker, R
 from espnet2_aac.recipe.scoring import Scoring
 from espnet2_aac.recipe.statement import heading, of_the_model
 from espnet2_aac.reports.tables import escaped, score_table
+
+
+def refuse_to_replace_input(experiment: Experiment) -> None:
+    """Raise if stage 13 would write over a model that this very experiment starts from or decodes."""
+    sources = {
+        "--pretrained_model": experiment.pretrained_model,
+        "--inference_aac_model": experiment.inference_aac_model,
+    }
+    sources |= {
+        f"init_param {part.text}": part.model for phase in experiment.phases for part in phase.config.init_params
+    }
+    written = {(experiment.folder / name).resolve() for name in (PACKED_FILE, _MODEL)}
+    for option, source in sources.items():
+        with suppress(AacError):  # a model that cannot be found is reported by stage 1
+            source = str(locate_model(source)) if source and Path(source).is_dir() else source
+        if source and Path(source).expanduser().resolve() in written:
+            raise AacError(
+                f"{source}: stage 13 would replace this file, which is the run's own {option}. "
+                "Give another --tag, or move the file out of the experiment's folder and name it there"
+            )
 
 
 @dataclass(frozen=True)
@@ -44,9 +65,9 @@ class Packing(WholeResult):
     @cached_property
     def stamp(self) -> Stamp:
         override = self.experiment.inference.embedder
+        refuse_to_replace_input(self.experiment)
         value = digest(ModelSource(self.experiment).digest, self._inference(), override)
-        # Version 1 packed another embedder without the model's other settings for it, so that is packed again.
-        return Stamp(self.folder, self.name, digest(value) if override else value, (PACKED_FILE,))
+        return Stamp(self.folder, self.name, digest(value, signature(override)) if override else value, (PACKED_FILE,))
 
     def write(self, device: str) -> None:
         from espnet2_aac.model_io.pack import pack
@@ -103,7 +124,7 @@ class Sharing(WholeResult):
     @cached_property
     def stamp(self) -> Stamp:
         (packing := Packing(self.experiment)).require()
-        return Stamp(self.folder, self.name, digest(packing.stamp.value, self._text), (_MODEL, _CARD))
+        return Stamp(self.folder, self.name, digest(packing.stamp.key, self._text), (_MODEL, _CARD))
 
     def write(self, device: str) -> None:
         copy_file(self.folder / PACKED_FILE, self.folder / _MODEL)
@@ -119,7 +140,14 @@ class Sharing(WholeResult):
                 scored[name] = Scoring(reranker, name).read()
             except AacError:
                 continue  # the card says so
-        notes = [*of_the_model(reranker), *(note for own in scored.values() for note in own["system"]["departures"])]
+        notes = [
+            *of_the_model(reranker),
+            *(
+                note
+                for own in scored.values()
+                for note in (*own["system"].get("cautions", ()), *own["system"]["departures"])
+            ),
+        ]
         sections = [
             f"---\n{yaml.safe_dump(_metadata(tag, scored), sort_keys=False)}---",
             f"# {escaped(tag)}\n\nAn audio captioning model for the toolkit espnet2_aac.",

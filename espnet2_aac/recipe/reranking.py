@@ -12,7 +12,8 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from espnet2_aac.audio.clips import Wave, read_clip
-from espnet2_aac.cache.keys import code_digest, digest, signature
+from espnet2_aac.cache.entries import cached_record
+from espnet2_aac.cache.keys import component_key, digest, signature
 from espnet2_aac.cache.results import WholeResult
 from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.config.inference import PAPER_WEIGHTS
@@ -20,16 +21,19 @@ from espnet2_aac.data import formats
 from espnet2_aac.data.atomic import write_text
 from espnet2_aac.data.captions import format_candidates
 from espnet2_aac.data.datadir import Clip
+from espnet2_aac.data.formats import Record
 from espnet2_aac.decode import SCORERS
 from espnet2_aac.decode.hypothesis import Hypothesis, NBest, nbest_record
 from espnet2_aac.decode.rerank import Candidates, with_scores
 from espnet2_aac.errors import AacError
 from espnet2_aac.inference.pipeline import Pipeline
+from espnet2_aac.inference.rerankers import reranking_embedder
 from espnet2_aac.metrics.cider import Tuning, candidate_scores, tune_weights
 from espnet2_aac.progress import progress
 from espnet2_aac.recipe.decoding import Decoding
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.model_source import ModelSource
+from espnet2_aac.text_models import EMBEDDERS
 
 logger = logging.getLogger(__name__)
 
@@ -37,27 +41,36 @@ logger = logging.getLogger(__name__)
 _CLIPS_AT_ONCE = 64
 
 
+CAPTIONS_FILE, RANKED_FILE, RERANK_FILE = "captions.csv", "ranked.jsonl", "rerank.json"
+
+
 def scorer_identity(pipeline: Pipeline, name: str) -> object:
-    """All that its values depend on, beside the lists. It loads no model."""
+    """Return all that a scorer's values depend on, beside the n-best lists. No model is loaded."""
     if name != "encoder":
-        return signature(pipeline.config.scorers_conf.get(name, {})), code_digest(SCORERS, name)
-    embedders = [signature(pipeline.config.embedder or asdict(card)["embedder"]) for card in pipeline.cards]
+        conf = pipeline.config.scorers_conf.get(name, {})
+        return (signature(conf), None) if name in SCORERS.built_in else component_key(SCORERS, name, conf)
+    embedders = []
+    for card in pipeline.cards:
+        embedders.append(signature(pipeline.config.embedder or asdict(card)["embedder"]))
+        used = card.embedder and reranking_embedder(card.embedder, pipeline.config.embedder)
+        if used and used.name.lower() not in EMBEDDERS.built_in:
+            embedders.append(component_key(EMBEDDERS, used.name, used.conf))
     return embedders if len(embedders) > 1 else embedders[0]
 
 
-def stored_scores(
-    pipeline: Pipeline, name: str, clips: Sequence[Candidates], folder: Path, lists_digest: str
-) -> list[list[float]]:
-    path, key = folder / f"{digest(name)}.json", digest(lists_digest, scorer_identity(pipeline, name))
-    stored = formats.load_if_whole("candidate_scores", path)
-    if stored is None or stored["key"] != key:
+def _stored_scores(pipeline: Pipeline, name: str, clips: Sequence[Candidates], decoding: Decoding) -> list[list[float]]:
+    """Return one scorer's values for a set's lists. They are cached, so that other weights cost nothing."""
+
+    def compute() -> Record:
         parts = progress(list(itertools.batched(clips, _CLIPS_AT_ONCE)), name)
-        stored = {"scorer": name, "key": key, "values": [row for part in parts for row in pipeline.score(name, part)]}
-        formats.save_lines("candidate_scores", path, [stored])
-    return stored["values"]
+        return {"scorer": name, "values": [row for part in parts for row in pipeline.score(name, part)]}
 
-
-CAPTIONS_FILE, RANKED_FILE, RERANK_FILE = "captions.csv", "ranked.jsonl", "rerank.json"
+    path, key = (
+        Path(decoding.folder.name, "scorers", f"{digest(name)}.json"),
+        digest(decoding.digest, scorer_identity(pipeline, name)),
+    )
+    other_tags = [folder / path for folder in sorted(decoding.folder.parents[1].iterdir())]
+    return cached_record("candidate_scores", decoding.folder.parent / path, key, compute, other_tags)["values"]
 
 
 @dataclass(frozen=True)
@@ -85,8 +98,7 @@ class Reranker:
             for c in self.clips(name)
         ]
         scores = {
-            scorer: stored_scores(pipeline, scorer, clips, decoding.folder / "scorers", decoding.digest)
-            for scorer in self.experiment.inference.scorers
+            scorer: _stored_scores(pipeline, scorer, clips, decoding) for scorer in self.experiment.inference.scorers
         }
         return with_scores([clip.hypotheses for clip in clips], scores)
 

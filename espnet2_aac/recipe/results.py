@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from urllib.parse import quote
 
-from espnet2_aac.cache.stamps import read_unchanged
+from espnet2_aac.cache.stamps import Stamp, read_unchanged
 from espnet2_aac.data import formats
 from espnet2_aac.data.atomic import locked, write_text
 from espnet2_aac.data.formats import Record
@@ -39,7 +39,8 @@ def write_results(experiment: Experiment) -> str:
     with locked([experiment.folder / ".results.lock"], quiet=True):
         records = current | {folder: record for folder, record in _stored(experiment) if folder not in current}
         sections = [_section(experiment, folder, record, reranker.source.digest) for folder, record in records.items()]
-        write_text(path, "\n\n".join([f"# Results of {escaped(experiment.tag)}", *sections, _environment()]) + "\n")
+        with Stamp(experiment.folder, "results", "", (path.name,)).rewriting():
+            write_text(path, "\n\n".join([f"# Results of {escaped(experiment.tag)}", *sections, _environment()]) + "\n")
     tables = [
         f"{folder.name}\n\n{_table(experiment, folder, record)}\n- Listen: {folder / REPORT_FILE}"
         for folder, record in current.items()
@@ -60,6 +61,7 @@ def _table(experiment: Experiment, folder: Path, record: Record) -> str:
     system = record["system"]
     figures = paper.figures(folder.name, len(record["per_clip"]), system["method"])
     lines = [score_table(record, figures if experiment.compare_with_paper else None)]
+    lines += [f"**Caution:** {escaped(caution)}" for caution in system.get("cautions", ())]
     if system["oracle_cider_d"] is not None:
         lines.append(f"Oracle CIDEr-D, with each clip's best candidate: {shown('cider_d', system['oracle_cider_d'])}.")
     if tuning := system["tuning"]:

@@ -22,9 +22,10 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.metrics import catalog
 from espnet2_aac.metrics.cider import candidate_scores, oracle_score
 from espnet2_aac.metrics.score import Evaluation, candidates_for, evaluate
+from espnet2_aac.recipe.data_review import overlaps
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.reranking import CAPTIONS_FILE, RANKED_FILE, RERANK_FILE, Reranker, Reranking, scorer_identity
-from espnet2_aac.recipe.statement import all_settings, heading, statement
+from espnet2_aac.recipe.statement import all_settings, heading, seen_by_member, statement
 from espnet2_aac.train.folder import read_summary
 
 SCORES_FILE, REPORT_FILE = "scores.json", "report.html"
@@ -48,11 +49,6 @@ class Scoring(WholeResult):
         return self.reranker.experiment.decode_dir(self.set_name)
 
     @cached_property
-    def statement(self) -> list[str]:
-        edited = self._captions.stamp.changed_files()
-        return statement(self.reranker, self.set_name) + [f"{path.name} was changed after stage 11." for path in edited]
-
-    @cached_property
     def stamp(self) -> Stamp:
         experiment = self.reranker.experiment
         self._captions.require(editable=[CAPTIONS_FILE])
@@ -62,24 +58,32 @@ class Scoring(WholeResult):
                 f"{self.set_name} has no captions to score against. To caption it, use stage 14 or --stop-stage 11"
             )
         inputs = (
-            self._captions.stamp.value,
+            self._captions.stamp.key,
             file_digest(self.folder / CAPTIONS_FILE),
             references,
             experiment.metrics,
         )
-        # Version 1 worded its statement otherwise, and counted a sound that is named twice as right.
-        stored = (formats.load_if_whole("scores", self.folder / SCORES_FILE) or {}).get("system", {})
-        has_sounds = (experiment.workspace.data(self.set_name) / "sounds").exists()
-        former = () if has_sounds else (digest(*inputs, stored.get("departures")),)
-        return Stamp(self.folder, self.name, digest(inputs, self.statement), (SCORES_FILE, REPORT_FILE), (), former)
+        key = digest(inputs, self.statement, *self.cautions)
+        return Stamp(self.folder, self.name, key, (SCORES_FILE, REPORT_FILE))
 
-    def is_current(self) -> bool:
-        """Not while a metric is missing that has since been installed, or that failed and may now succeed."""
-        if not super().is_current():
-            return False
-        return (
-            bool(self.reranker.experiment.metrics) or self.read()["not_computed"].keys() <= catalog.obstacles().keys()
-        )
+    @cached_property
+    def statement(self) -> list[str]:
+        """The settings that matter, or the departures from the paper, and the notes on the data."""
+        return statement(self.reranker, self.set_name)
+
+    @cached_property
+    def cautions(self) -> list[str]:
+        """The reasons why these scores may not be honest: clips that the model has seen, or edited captions."""
+        workspace, found = self.reranker.experiment.workspace, []
+        for name, seen in seen_by_member(self.reranker).items():
+            found += [f"{name}{sentence}" for sentence in overlaps(workspace, seen, self.set_name)]
+        found += [f"{path.name} was changed after stage 11." for path in self._captions.stamp.changed_files()]
+        return list(dict.fromkeys(found))
+
+    def is_partial(self) -> bool:
+        """Tell whether a metric is missing that failed, or that has since been installed."""
+        missing = self.read()["not_computed"].keys() & set(self.reranker.experiment.metrics or catalog.LABELS)
+        return bool(missing and missing - catalog.obstacles().keys())
 
     def read(self) -> Record:
         self.require(editable=[REPORT_FILE])
@@ -97,6 +101,7 @@ class Scoring(WholeResult):
             "model": self.reranker.source.digest,
             "method": experiment.inference.method,
             "departures": self.statement,
+            "cautions": self.cautions,
             "settings": all_settings(experiment),
             "oracle_cider_d": record["cider_d"] and oracle_score(candidate_scores(lists, [c.captions for c in clips])),
             "without_fluent_candidate": sum(nbest[0].fluent is False for nbest in lists),

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from espnet2_aac.config import Conf, flatten
 from espnet2_aac.config.inference import InferenceConfig
 from espnet2_aac.data.datadir import read_notes
-from espnet2_aac.model_io.card import ModelCard, PhaseCard
-from espnet2_aac.recipe.data_review import read_data_notes, remarks_on
+from espnet2_aac.model_io.card import ModelCard, PhaseCard, SeenSet
+from espnet2_aac.recipe.data_review import read_data_notes, remarks_on, unchecked_sets
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.reranking import Reranker
 from espnet2_aac.reports import paper
@@ -22,7 +22,28 @@ def heading(experiment: Experiment) -> str:
 
 def statement(reranker: Reranker, set_name: str) -> list[str]:
     found = *of_the_model(reranker, set_name), *read_data_notes(reranker.experiment)
+    seen = [source for sets in seen_by_member(reranker).values() for source in sets]
+    if unchecked := unchecked_sets(reranker.experiment.workspace, seen, set_name):
+        found += (
+            f"The model does not record its clips of {', '.join(unchecked)}, so they were not compared with these.",
+        )
     return list(dict.fromkeys([*found, *remarks_on(reranker.decoding(set_name).audio)]))
+
+
+def seen_by_member(reranker: Reranker) -> dict[str, list[SeenSet]]:
+    """Return the sets that trained or chose each member, by the prefix that names the member in a sentence."""
+    experiment, found = reranker.experiment, {}
+    for model in reranker.source.models:
+        for member in model.members:
+            seen, rate = list(member.card.seen), member.card.encoder.sample_rate
+            uses = [(name, "training") for name in model.experiment.training_sets]
+            uses += [(model.experiment.valid_set, "validation")] if model.experiment.trains else []
+            if not any(source.digests for source in seen):  # its experiment knows what its card does not record
+                seen += [SeenSet(name, role, rate) for name, role in uses]  # type: ignore[arg-type]
+            if experiment.inference.tune_rerank and experiment.inference.method == "sample":
+                seen.append(SeenSet(experiment.valid_set, "validation", rate))
+            found[f"{member.name}: " if len(reranker.source.members) > 1 else ""] = seen
+    return found
 
 
 def of_the_model(reranker: Reranker, *scored_sets: str) -> list[str]:
@@ -50,8 +71,7 @@ def _of_model(experiment: Experiment, card: ModelCard, scored_sets: tuple[str, .
     if decoding.method == "sample" and not decoding.fluency:
         found.append("No fluency filter in reranking.")
     found += [note for phase in card.history for note in phase.notes]
-    # A card of version 1 has no history, so the data directories speak for it.
-    for name in *(() if card.history else experiment.training_sets), *scored_sets:
+    for name in *experiment.training_sets, *scored_sets:
         found += read_notes(experiment.workspace.data(name))
     return found
 

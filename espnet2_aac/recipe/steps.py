@@ -4,13 +4,17 @@ Stages 3, 4, 5 and 7: which audio, features and embeddings an experiment needs.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from espnet2_aac.cache.results import Result, Work, bring_up_to_date
+from espnet2_aac.cache.results import Result, State, Work, bring_up_to_date
+from espnet2_aac.cache.shards import ShardedResult
+from espnet2_aac.data.atomic import locked
 from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError
+from espnet2_aac.migrations import work_folder
 from espnet2_aac.recipe.ablation import Ablation
 from espnet2_aac.recipe.data_review import DataReview
 from espnet2_aac.recipe.decoding import decodings, formatted_for_decoding
@@ -18,7 +22,7 @@ from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import Mixups, mixup_sets
 from espnet2_aac.recipe.model_check import ModelCheck, require_current_left_out
 from espnet2_aac.recipe.model_source import Import
-from espnet2_aac.recipe.packing import Packing, Sharing
+from espnet2_aac.recipe.packing import Packing, Sharing, refuse_to_replace_input
 from espnet2_aac.recipe.reranking import Reranker, Reranking
 from espnet2_aac.recipe.scoring import Retrieval, Scoring
 from espnet2_aac.recipe.training import Training
@@ -121,10 +125,13 @@ STEPS = {
 
 
 def prepare_run(experiment: Experiment, first: int, last: int) -> None:
-    """Make the checks that need no data, before a run of the stages `first` to `last` starts any job."""
+    """Convert an older work folder, and make the checks that need no data, before a run of these stages starts."""
+    _upgrade(experiment)
     for phase in experiment.phases:
         if STEPS[phase.name].stage in range(first, last + 1):
             Training(experiment, phase).check_config()
+    if first <= Packing.stage <= last:
+        refuse_to_replace_input(experiment)
 
 
 def run_step(
@@ -138,17 +145,38 @@ def run_step(
 
     An experiment remembers what it has read from disk, so `load_experiment` is called anew after each change.
     """
-    return bring_up_to_date(lambda: STEPS[name].outputs(load_experiment(), *sets), run_jobs, also_locked)
+    work = bring_up_to_date(lambda: STEPS[name].outputs(load_experiment(), *sets), run_jobs, also_locked)
+    if work and name in ("load_parts", "format_audio", "format_for_decoding"):
+        _upgrade(load_experiment())  # old dumps can be recognised only once their inputs are known
+    return work
 
 
 def statuses(experiment: Experiment, first: int, last: int) -> Iterator[tuple[str, bool | str]]:
-    """For each step of these stages: whether it is current, or else what keeps it from knowing. Nothing is written."""
+    """Yield each step of these stages with whether it is current, or why that cannot be told. Nothing is written."""
+    is_old = any(work_folder.pending_conversions(Path(experiment.workdir)))
     for name, step in STEPS.items():
         if step.stage is not None and first <= step.stage <= last:
             try:
-                yield name, all(output.is_current() for output in step.outputs(experiment))
+                if is_old:
+                    raise AacError("an older release wrote this work folder. Any run converts it, and loses nothing")
+                yield name, all(result.state() == State.CURRENT for result in step.outputs(experiment))
             except AacError as error:
                 yield name, str(error)
+
+
+def _upgrade(experiment: Experiment) -> None:
+    """Convert whatever older releases stored for this experiment. What lacks an input is left for a later call."""
+    root = Path(experiment.workdir)
+    with locked([root / ".upgrade.lock"], quiet=True):
+        renamed = replace(experiment).workspace.upgrade()
+        for phase in experiment.phases:
+            with suppress(AacError):
+                Training(experiment, phase).upgrade(renamed)
+        for step in STEPS.values() if work_folder.has_old_shards(root) else ():
+            with suppress(AacError):
+                for result in step.outputs(replace(experiment)):
+                    if isinstance(result, ShardedResult):
+                        work_folder.adopt_shards(root, result)
 
 
 def log_of(name: str, experiment: Experiment, is_array: bool) -> Path:

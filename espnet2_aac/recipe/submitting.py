@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.config import read_yaml
 from espnet2_aac.data.datadir import read_data_dir
 from espnet2_aac.errors import AacError
@@ -77,7 +78,8 @@ def submit(experiment: Experiment, tags: Sequence[str]) -> Path:
     names = [clip.name for clip in read_data_dir(experiment.workspace.data(name))]
     path = experiment.folder / "submission.zip"
     meta = read_yaml(Path(template)) if template else None
-    write_submission(path, experiment.submission_label, systems, names, meta, Path(report) if report else None)
+    with Stamp(experiment.folder, "submission", "", (path.name,)).rewriting():
+        write_submission(path, experiment.submission_label, systems, names, meta, Path(report) if report else None)
     if not template:
         logger.warning("The meta files hold only what we know. Give this year's template as --submission_template")
     if not report:

@@ -1,35 +1,35 @@
 """Stages 8 and 9: a phase of training, and whether it may go on from what is there."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import yaml
 
-from espnet2_aac.cache.keys import code_digest, digest, file_digest
-from espnet2_aac.cache.results import Piece, Result
+from espnet2_aac.cache.keys import code_digest, digest, file_digest, input_files
+from espnet2_aac.cache.results import Piece, WholeResult
+from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.config import Conf
 from espnet2_aac.data.atomic import write_text
-from espnet2_aac.dumps.workspace import encoder_id
+from espnet2_aac.dumps.components import encoder_id
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import DECODERS, FUSIONS, LOSSES, POSTENCODERS
-from espnet2_aac.model_io.files import model_digest
+from espnet2_aac.model_io.files import SUMMARY_FILE, locate_model, weights_digest
 from espnet2_aac.recipe.experiment import Experiment, Phase
 from espnet2_aac.recipe.mixups import mixup_sets
 from espnet2_aac.recipe.model_check import require_current_left_out
+from espnet2_aac.registry import Registry
 from espnet2_aac.train import AUGMENTATIONS
-from espnet2_aac.train.batches import MIXUPS, check_set_weights
-from espnet2_aac.train.examples import check_own_start
+from espnet2_aac.train.batches import MIXUPS
 from espnet2_aac.train.folder import (
     CHECKPOINT_FILE,
     MODEL_FILES,
-    SUMMARY_FILE,
     TrainingRecord,
     best_checkpoint,
     changes,
     config_record,
     is_average,
-    model_files,
     read_record,
     read_summary,
 )
@@ -46,13 +46,27 @@ def _averages(phase: Phase) -> bool:
 
 
 @dataclass(frozen=True)
-class Training(Result):
+class Training(WholeResult):
+    """One phase of training. It resumes with more epochs, and refuses any other change once an epoch has finished."""
+
     experiment: Experiment
     phase: Phase
 
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.phase.name
+
+    @cached_property
+    def stamp(self) -> Stamp:
+        """Its key covers only the epochs and the starting weights, since any other change is refused here."""
+        wanted, options = self._wanted, self.phase.config.trainer
+        if (recorded := read_record(self.folder)) and not self._outdated_start():
+            self._refuse_changes(recorded, wanted)
+        key, best = (
+            digest(options.max_epoch, wanted.inputs.get("start")),
+            best_checkpoint(options.best_model_criterion[0]),
+        )
+        return Stamp(self.folder, "training", key, (SUMMARY_FILE, *MODEL_FILES), unhashed=(best,))
 
     @property
     def folder(self) -> Path:
@@ -75,24 +89,9 @@ class Training(Result):
         """The part of the check that needs no data, so that it can come before any stage."""
         self._check_checkpoint_names()
         sets = [*self.phase.sets, *[MIXUPS] * self.phase.with_mixups]
-        check_set_weights(self.phase.config.set_weights, sets)
-        check_own_start(self.phase.config.own_start_token, sets)
+        self.phase.config.check_set_names(sets)
         if recorded := read_record(self.folder):
-            self._refuse_changes(recorded, TrainingRecord(self._config, recorded.inputs))
-
-    def is_current(self) -> bool:
-        if self._outdated_start():
-            return False
-        if recorded := read_record(self.folder):
-            self._refuse_changes(recorded, self._wanted)
-        summary, options = read_summary(self.folder), self.phase.config.trainer
-        files = (best_checkpoint(options.best_model_criterion[0]), *MODEL_FILES)
-        whole = all((self.folder / name).exists() for name in files) and not model_files(self.folder).changed_files()
-        if summary and summary.max_epoch == options.max_epoch and whole:
-            return True
-        if (self.folder / SUMMARY_FILE).exists() and not (self.folder / CHECKPOINT_FILE).exists():
-            raise AacError(f"{self.folder}: cannot be resumed, since its {CHECKPOINT_FILE} is gone. Give a new --tag")
-        return False
+            self._refuse_changes(recorded, replace(recorded, config=self._config))
 
     def begin(self) -> list[Piece]:
         if start := self._outdated_start():
@@ -100,16 +99,30 @@ class Training(Result):
             logger.info(
                 "The phase before has a new best epoch, so %s starts again; the old run is in %s", self.name, kept
             )
+        if (self.folder / SUMMARY_FILE).exists() and not (self.folder / CHECKPOINT_FILE).exists():
+            raise AacError(f"{self.folder}: cannot be resumed, since its {CHECKPOINT_FILE} is gone. Give a new --tag")
+        recorded = read_record(self.folder)
         for name in SUMMARY_FILE, PROGRESS_FILE:
             (self.folder / name).unlink(missing_ok=True)
-        self._wanted.save(self.folder)
+        (replace(self._wanted, files=recorded.files) if recorded else self._wanted).save(self.folder)
         write_text(self.folder / "train.yaml", yaml.safe_dump(self._for_aac_train(), sort_keys=False))
         return [[]]
 
-    def make(self, piece: Piece, device: str) -> None:
+    def write(self, device: str) -> None:
         from espnet2_aac.tasks.aac import AACTask
 
         AACTask.train(self.run, ngpu=self.experiment.ngpu, resume=True)
+
+    def upgrade(self, renamed: dict[str, str]) -> None:
+        """Convert this phase if an older release trained it. `renamed` is what `Workspace.upgrade` returned."""
+        from espnet2_aac.migrations import work_folder
+
+        if work_folder.has_old_training(self.folder):
+            parts = self.phase.config.init_params
+            sources = filter(None, [self.experiment.pretrained_model, *(part.model for part in parts)])
+            models = {source: (locate_model(source), weights_digest(source)) for source in sources}
+            renamed = renamed | work_folder.renamed_inputs(self._components.values(), models, parts)
+            work_folder.rekey_training(self.folder, renamed, self._input_files)
 
     def finish(self) -> None:
         (self.folder / PROGRESS_FILE).unlink(missing_ok=True)
@@ -144,9 +157,21 @@ class Training(Result):
         mixups = [f"mixup_{self.experiment.mixup_source}"] if self.phase.with_mixups else []
         return config_record(self.phase.config, [*self.phase.sets, *mixups, self.experiment.valid_set])
 
+    @property
+    def _components(self) -> dict[str, tuple[Registry, str, Conf]]:
+        """The trained components, loss terms and augmentations with their settings, by a name for messages."""
+        config = self.phase.config
+        return {
+            **({"fusion": (FUSIONS, config.fusion, config.fusion_conf)} if config.fusion else {}),
+            "postencoder": (POSTENCODERS, config.postencoder, config.postencoder_conf),
+            "decoder": (DECODERS, config.decoder, config.decoder_conf),
+            **{f"loss term {term.name}": (LOSSES, term.name, term.conf) for term in config.loss_terms},
+            **{f"augmentation {name}": (AUGMENTATIONS, name, conf) for name, conf in config.augmentation_confs.items()},
+        }
+
     @cached_property
     def _wanted(self) -> TrainingRecord:
-        """Raises unless every input is there."""
+        """The record of a phase that is started with today's settings and inputs. Raises if an input is missing."""
         run, config, workspace = self.run, self.phase.config, self.experiment.workspace
         if set(self.phase.sets) & workspace.bad_shares.keys():
             require_current_left_out(self.experiment)
@@ -156,26 +181,26 @@ class Training(Result):
         inputs = {
             "encoder": encoder_id(workspace.encoder.card),
             "embedder": workspace.embedder.key if workspace.embedder else None,
-            "fusion": code_digest(FUSIONS, config.fusion) if config.fusion else None,
-            "postencoder": code_digest(POSTENCODERS, config.postencoder),
-            "decoder": code_digest(DECODERS, config.decoder),
-            **{f"loss term {term.name}": code_digest(LOSSES, term.name) for term in config.loss_terms},
-            **{f"augmentation {name}": code_digest(AUGMENTATIONS, name) for name in config.augmentations},
+            **{label: code_digest(registry, name) for label, (registry, name, _) in self._components.items()},
             "tokenizer": file_digest(workspace.tokenizer.file),
             "data": digest([(example.id, example.digest, example.captions) for example in examples]),
         }
         if workspace.decoder and "pretrained" in config.decoder_conf:
             inputs["pretrained decoder"] = digest(workspace.decoder.key, workspace.decoder.record)
         if parts := config.init_params:
-            inputs["init_param"] = digest([(model_digest(p.model), p.source, p.target, p.excluded) for p in parts])
+            inputs["init_param"] = digest([(weights_digest(p.model), p.source, p.target, p.excluded) for p in parts])
         if isinstance(start := self.phase.start, Phase):
             Training(self.experiment, start).check_config()
             if (summary := read_summary(start.folder)) is None:
                 raise AacError(f"{start.folder}: has not finished. Run stage {8 if start.start is None else 9} first")
-            inputs["start"] = model_digest(str(run.start_weights)) if config.trainer.start_from else summary.digest
+            inputs["start"] = weights_digest(str(run.start_weights)) if config.trainer.start_from else summary.digest
         elif run.start_weights:
-            inputs["--pretrained_model"] = model_digest(run.start_weights)
-        return TrainingRecord(self._config, inputs)
+            inputs["--pretrained_model"] = weights_digest(run.start_weights)
+        return TrainingRecord(self._config, inputs, self._input_files)
+
+    @property
+    def _input_files(self) -> dict[str, str]:
+        return {path: content for parts in self._components.values() for path, content in input_files(*parts).items()}
 
     def _outdated_start(self) -> str | None:
         """Its digest, if the phase before has since been trained further."""

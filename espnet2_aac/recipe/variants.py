@@ -1,4 +1,4 @@
-"""The four models of the paper's ablation, as changes to an experiment."""
+"""Derives the models and decodings of the paper's ablation from an experiment."""
 
 from dataclasses import replace
 
@@ -10,18 +10,30 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import Mixups
 
+_DECODINGS: dict[str, Conf] = {
+    "hybrid": {"tune_rerank": True},
+    "decoder": {"rerank_conf": PAPER_WEIGHTS | {"decoder": 1, "encoder": 0}},
+    "encoder": {"rerank_conf": PAPER_WEIGHTS | {"decoder": 0, "encoder": 1}},
+    "consensus": {"rerank_conf": PAPER_WEIGHTS | {"consensus": 0.01}, "tune_rerank": True},
+    "beam": {"method": "beam"},
+}
 
-def variant_of(experiment: Experiment, model: str, method: str) -> Experiment:
-    """`model` is full, no_mixup, no_embedding or other_encoder; `method` is sample or beam."""
+
+def variant_of(experiment: Experiment, model: str, decoding: str) -> Experiment:
+    """Return the experiment behind one row of the ablation.
+
+    Args:
+        experiment: the full model.
+        model: full, no_mixup, no_embedding or other_encoder.
+        decoding: hybrid, decoder, encoder, consensus or beam.
+    """
     if not experiment.has_mixups or experiment.pretrain.embedder is None:
         raise AacError(
             "the ablation starts from a full model: one that is pre-trained here, with mix-ups and an embedder"
         )
-    changes: Conf = {"method": method, "rerank_conf": PAPER_WEIGHTS, "scorers_conf": {}, "tune_rerank": False}
-    inference = replace(experiment.inference, **changes)
-    # The experiment's own n-best lists are shared where they serve.
-    tag = experiment.inference_tag + ("" if method == experiment.inference.method else f"_{method}")
-    decoded = replace(experiment, inference=inference, inference_tag=tag)
+    paper: Conf = {"method": "sample", "rerank_conf": PAPER_WEIGHTS, "scorers_conf": {}, "tune_rerank": False}
+    inference = replace(experiment.inference, **paper | _DECODINGS[decoding])
+    decoded = replace(experiment, inference=inference, inference_tag=f"{experiment.inference_tag}_{decoding}")
     if model == "full":
         return decoded
     variant = replace(decoded, tag=f"{experiment.tag}_{model}", pretrain_tag="", finetune_tag="")
@@ -43,6 +55,8 @@ def variant_of(experiment: Experiment, model: str, method: str) -> Experiment:
 
 
 def _changed(experiment: Experiment, changes: Conf) -> Experiment:
+    """Lay `changes` over the config of each of an experiment's phases."""
+
     def changed(config: TrainConfig) -> TrainConfig:
         return TrainConfig.from_conf(merge(config.to_conf(), changes), "--other_encoder_args")
 

@@ -41,7 +41,7 @@ def figures(set_name: str, clips: int, method: str) -> dict[str, float] | None:
 
 def departures(card: ModelCard, decoding: InferenceConfig) -> list[str]:
     """In sentences."""
-    found = list(card.departures)
+    found = list(card.notes)
     for phase in card.history:
         found += [*in_settings(phase.settings, phase.name), *_in_updates(phase), *_in_data(phase)]
     return [*found, *_in_decoding(decoding)]

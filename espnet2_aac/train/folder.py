@@ -1,8 +1,7 @@
-"""The files that make a training folder a model of its own, whatever becomes of the dumps and downloads.
+"""Reads and writes the files that lie beside the checkpoints in the folder of a phase of training.
 
-`summary.json`, the last file that a training run writes.
-
-`settings.json`: what a phase of training was started with, and how other settings differ from that.
+`settings.json` records what the phase was started with, and `summary.json` how it ended. The model's card, encoder and
+tokenizer make the folder a model of its own, whatever becomes of the dumps and downloads.
 """
 
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from typing import Any
 from espnet2_aac.cache.keys import names_local_path
 from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.config import Conf, flatten
+from espnet2_aac.config.model import RELEASE_FILES
 from espnet2_aac.config.trainer import RESUMABLE_KEYS
 from espnet2_aac.config.training import TrainConfig
 from espnet2_aac.data import formats
@@ -20,12 +20,12 @@ from espnet2_aac.data.atomic import copy_file, write_bytes
 from espnet2_aac.data.datadir import read_notes
 from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError, closest
-from espnet2_aac.mixup.directory import is_mixup_dir
-from espnet2_aac.model_io.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, ModelCard, PhaseCard
+from espnet2_aac.mixup.directory import is_mixup_dir, read_source_set
+from espnet2_aac.model_io.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, ModelCard, PhaseCard, SeenSet, parse_card
+from espnet2_aac.model_io.files import SUMMARY_FILE, locate_model, readers
 from espnet2_aac.train.run import TrainingRun
 
 CHECKPOINT_FILE = "checkpoint.pth"
-SUMMARY_FILE = "summary.json"
 AVERAGES = "*.*.ave*.pth"
 
 
@@ -59,11 +59,6 @@ def read_summary(folder: Path) -> Summary | None:
 MODEL_FILES = (CARD_FILE, ENCODER_FILE, TOKENIZER_FILE)
 
 
-def model_files(folder: Path) -> Stamp:
-    """It only guards their bytes. The run's own record says what they were made from."""
-    return Stamp(folder, "model_files", "", MODEL_FILES)
-
-
 def write_model_files(run: TrainingRun, devices: int) -> None:
     workspace, start = run.workspace, run.start_model and run.start_model.card
     mixed = [name for name in run.train_sets if is_mixup_dir(workspace.data(name))]
@@ -82,13 +77,30 @@ def write_model_files(run: TrainingRun, devices: int) -> None:
         workspace.embedder.card if workspace.embedder else None,
         weights=best_checkpoint(run.config.trainer.best_model_criterion[0]),
         history=(*(start.history if start else ()), phase),
-        departures=start.departures if start else (),
+        notes=start.notes if start else (),
+        seen=tuple(dict.fromkeys([*(start.seen if start else ()), *_seen_sets(run)])),
     )
-    (stamp := model_files(run.folder)).clear()
+    stamp = Stamp(run.folder, "model_files", "", MODEL_FILES)  # it only guards their bytes
+    stamp.clear()
     write_bytes(run.folder / ENCODER_FILE, workspace.encoder.weights())
     copy_file(workspace.tokenizer.file, run.folder / TOKENIZER_FILE)
     card.save(run.folder)
     stamp.write()
+
+
+def _seen_sets(run: TrainingRun) -> list[SeenSet]:
+    """List the sets that train or choose the model in this phase, and those of the models that `init_param` names."""
+    workspace = run.workspace
+    folders = map(workspace.data, run.train_sets)
+    recorded = [read_source_set(folder) if is_mixup_dir(folder) else folder.name for folder in folders]
+    seen = [
+        *(workspace.seen_set(name, "training") for name in recorded),
+        workspace.seen_set(run.valid_set, "validation"),
+    ]
+    for path in (locate_model(part.model) for part in run.config.init_params):
+        if path.name != RELEASE_FILES[1]:
+            seen += parse_card(*readers(path)[0](CARD_FILE)).seen
+    return seen
 
 
 def notes_on(workspace: Workspace, name: str) -> list[str]:
@@ -117,8 +129,11 @@ _NOT_RECORDED = {*RESUMABLE_KEYS, "encoder_conf", "tokenizer", "init_param"} - {
 
 @dataclass(frozen=True)
 class TrainingRecord:
+    """What a phase of training was started with, as `settings.json` holds it."""
+
     config: Conf  # flat
-    inputs: dict[str, str | None]  # digests
+    inputs: dict[str, str | None]  # a digest of each, by a name for messages
+    files: dict[str, str]  # a digest of each file or folder that a component's settings name, by its path
 
     def save(self, folder: Path) -> None:
         formats.save("training", folder / _FILE, asdict(self))
@@ -129,7 +144,7 @@ def config_record(config: TrainConfig, sets: Sequence[str]) -> Conf:
 
 
 def read_record(folder: Path) -> TrainingRecord | None:
-    """None until an epoch has finished, since before that there is nothing to lose."""
+    """Return what a phase was started with, or None until an epoch has finished and there is something to lose."""
     path = folder / _FILE
     if not path.exists() or not any((folder / name).exists() for name in (CHECKPOINT_FILE, SUMMARY_FILE)):
         return None
@@ -137,19 +152,19 @@ def read_record(folder: Path) -> TrainingRecord | None:
         stored = formats.load("training", path)
     except formats.Damaged as error:
         raise AacError(f"{error}. Delete it, and the present settings count as that run's") from error
-    if "inputs" not in stored:  # version 1 had both in one table, with "the " before the name of an input
-        inputs = {key.removeprefix("the "): stored.pop(key) for key in list(stored) if key.startswith("the ")}
-        stored = {"config": stored, "inputs": inputs}
-    # A key that a later release added had its default.
     defaults = {key: value for key, value in config_record(TrainConfig(), []).items() if "." not in key}
-    return TrainingRecord(defaults | stored["config"], stored["inputs"])
+    return TrainingRecord(defaults | stored["config"], stored["inputs"], stored.get("files", {}))
 
 
 def changes(recorded: TrainingRecord, wanted: TrainingRecord, finished_epochs: int) -> list[str]:
-    """In words. Any number of epochs from those that are finished is no change."""
+    """Describe each setting or input that differs from the stored run's. Another `max_epoch` counts only if too low.
+
+    A file counts only if it was there at the start, since a plug-in may also write to a path that its settings name.
+    """
     old, new = recorded.config, wanted.config
     keys = [key for key in old | new if old.get(key) != new.get(key)]
     found = [_change(key, old, new) for key in keys if key != "max_epoch" or new[key] < finished_epochs]
+    found += [f"{path} has changed" for path, content in recorded.files.items() if wanted.files.get(path) != content]
     inputs = recorded.inputs | wanted.inputs
     return found + [f"the {key} has changed" for key in inputs if recorded.inputs.get(key) != wanted.inputs.get(key)]
 

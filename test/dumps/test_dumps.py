@@ -3,19 +3,15 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
-import soundfile
 
-from espnet2_aac.audio.clips import read_audio, wave_digest, write_audio
-from espnet2_aac.cache.keys import digest
 from espnet2_aac.data.datadir import Clip, read_mapping, write_data_dir
 from espnet2_aac.dumps.workspace import read_left_out
 from espnet2_aac.errors import AacError
 from espnet2_aac.recipe import disk
 from espnet2_aac.recipe.results import write_results
 from espnet2_aac.recipe.steps import statuses
-from test.support.tiny import noise, write_noise
+from test.support.tiny import write_noise
 from test.support.work import snapshot
 
 
@@ -120,43 +116,3 @@ def test_leaks_and_overshooting_segments_are_warned_of_and_stated(work, caplog):
         assert "1 of the 6 clips of the validation set synth_valid have the same audio as clips of web" in text
         assert "The test set synth_test is trained on" in text
         assert "(segment web2): ends 0.8 s after" in text and "segment web1" not in text
-
-
-def write_version_1(work, name, waves):
-    """A dump of audio and features as the first release wrote it, with these samples for the set's clips."""
-    workspace, folder = work.experiment().workspace, work.root / "dump/raw/16000" / name
-    clips = workspace.clips(name)
-    key = digest([(c.id, c.path, c.span, c.path.stat().st_size, c.path.stat().st_mtime_ns) for c in clips])
-    records = []
-    for number, (clip, wave) in enumerate(zip(clips, waves, strict=True)):
-        write_audio(folder / (path := f"shards/{key}/{number}.wav"), wave, 16000)
-        records.append({"id": clip.id, "path": path, "samples": len(wave), "digest": wave_digest(wave)})
-    (folder / f"shards/{key}.jsonl").write_text("".join(json.dumps({"version": 1} | r) + "\n" for r in records))
-
-    features = workspace.features(name)
-    clips = [workspace.recorded(name).audio(record | {"shard": key}) for record in records]
-    key = digest((16, [(clip.id, clip.digest) for clip in clips]))
-    records = features.compute(clips, features.folder / f"shards/{key}.ark", "cpu")
-    lines = (json.dumps({"version": 1} | {k: r[k] for k in ("id", "location", "frames")}) + "\n" for r in records)
-    features.shard_file(key).write_text("".join(lines))
-
-
-def test_an_earlier_dump_has_only_its_cut_clips_made_again(work, caplog):
-    paths = [work.root / name for name in ("cut.mp3", "whole.mp3", "named wrongly.wav", "stereo.wav")]
-    for seed, path in enumerate(paths):
-        soundfile.write(path, noise(2, 32000, seed), 32000, format="WAV" if seed == 3 else "MP3")
-    write_data_dir(work.root / "data/old", [Clip(f"c{i}", path, path.name, ("a hum",)) for i, path in enumerate(paths)])
-    now = [read_audio(path, 16000) for path in paths]
-    earlier = [now[0][:9000], now[1][40:] + np.float32(1e-5), now[2][:9000], now[3]]  # by another decoder
-    write_version_1(work, "old", earlier)
-
-    options = {"tag": "old", "pretrain_sets": "old"}
-    work.run(last="dump_features", **options)
-    workspace = work.experiment(**options).workspace
-    for clip, expected in zip(
-        workspace.recorded("old").clips.values(), [now[0], earlier[1], now[2], now[3]], strict=True
-    ):
-        np.testing.assert_array_equal(clip.read(), expected)
-    assert [key for key, record in sorted(workspace.features("old").records.items()) if "key" in record] == ["c0", "c2"]
-    assert caplog.text.count("had been dumped cut short") == 2
-    assert work.run(last="dump_features", **options) == [], "each is checked once"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from espnet2_aac import AacError, Captioner
-from espnet2_aac.bin import job
+from espnet2_aac.bin import recipe
 from espnet2_aac.cache.keys import file_digest
 from espnet2_aac.data import formats
 from espnet2_aac.decode.hypothesis import read_nbest
@@ -16,9 +16,10 @@ from espnet2_aac.mixup.journal import Journal
 from espnet2_aac.model_io.load import load_model
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.results import write_results
+from espnet2_aac.recipe.steps import statuses
 from espnet2_aac.train.folder import read_summary
 from test.support import tiny
-from test.support.work import Work
+from test.support.work import Work, snapshot
 
 SAMPLES = tiny.ROOT / "test/samples"
 SAMPLE = SAMPLES / "v1"
@@ -57,11 +58,27 @@ def test_a_stored_ensemble_gives_its_members_captions():
     assert ensemble(clip, max_length=8)[0].text == member(clip, max_length=8)[0].text
 
 
-def test_stored_dumps_caches_mixups_and_lists_are_used_as_they_are(stored):
+def test_stored_dumps_caches_mixups_and_lists_are_used_as_they_are(sample, stored):
+    def contents(root):
+        patterns = "dump/feats/**/*.ark", "dump/embeddings/**/*.npy", "dump/raw/**/*.flac", "exp/*/*/*.pth"
+        return sorted(file_digest(path) for pattern in patterns for path in root.glob(pattern))
+
     # The copy has new times, so its files are read again. Nothing is computed from them again.
     assert set(stored.run(last="rerank")) <= {"load_parts", "format_audio"}
+    assert contents(stored.root) == contents(sample) and not list(stored.root.rglob("*.changed"))
     stored.run("score", "score")
-    assert "CIDEr-D" in write_results(Experiment.load(stored.exp / "experiment.json"))
+    before, after = (
+        json.loads((root / "exp/tiny/decode/beam/test/scores.json").read_text()) for root in (sample, stored.root)
+    )
+    assert [after[name] for name in ("bleu_1", "cider_d")] == pytest.approx([before["bleu_1"], before["cider_d"]])
+    results = write_results(Experiment.load(stored.exp / "experiment.json"))
+    assert re.search(rf"BLEU-1 +\| {100 * before['bleu_1']:.1f} ", results) and "Caution" not in results
+    assert all(current is True for _, current in statuses(stored.experiment(), 3, 12))
+
+
+def test_asking_for_the_status_of_a_stored_work_folder_converts_nothing(stored):
+    before = snapshot(stored.root)
+    assert list(statuses(stored.experiment(), 3, 12)) and snapshot(stored.root) == before
 
 
 def test_a_stored_checkpoint_resumes(sample, stored):
@@ -86,7 +103,7 @@ def rescore(work):
 
 
 def start_a_job(work):
-    job.main.__wrapped__([str(work.experiment().save_for_run()), str(work.root / "exp/tiny/plans/work.json")])
+    recipe.main.__wrapped__(["job", str(work.experiment().save_for_run()), str(work.root / "exp/tiny/plans/work.json")])
 
 
 # For each format: a file of a finished experiment, and what a user does that reads it.
@@ -98,7 +115,6 @@ READERS = {
     "fingerprint": ("exp/tiny/fingerprint.json", rerun),
     "shard": ("dump/feats/*/synth_train/shards/*.jsonl", rerun),
     "component": ("downloads/models/encoder-*/component.json", rerun),
-    "embeddings": ("dump/embeddings/*/*.json", rerun),
     "mixups": ("data/mixup_rule/mixups.jsonl", lambda work: work.run("mix_audio")),
     "ranked": (f"{DECODED}/ranked.jsonl", rescore),
     "candidate_scores": (f"{DECODED}/scorers/*.json", lambda w: w.run(inference_args="--rerank_conf decoder=0.6")),

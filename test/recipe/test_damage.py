@@ -17,7 +17,7 @@ REMADE = [
     "dump/raw/*/mixup_rule/shards/*/*.flac",
     *(f"dump/feats/*/synth_train/{name}" for name in ("feats.scp", "shards/*.jsonl", "shards/*.ark")),
     *(f"dump/feats/*/{name}/shards/*.ark" for name in ("mixup_rule", "synth_test")),
-    *(f"dump/embeddings/*/*.{suffix}" for suffix in ("json", "npy")),
+    *(f"dump/embeddings/*/shards/*.{suffix}" for suffix in ("jsonl", "npy")),
     *(f"data/mixup_rule/{name}" for name in ("mixups.jsonl", "captions", "source_set", "fingerprint.json")),
     *(f"exp/tiny/finetune/{name}" for name in ("model.json", "tokenizer.json", "encoder.safetensors", "summary.json")),
     *(f"{DECODED}/{name}" for name in ("nbest.jsonl", "ranked.jsonl", "rerank.json", "captions.csv", "scores.json")),
@@ -105,5 +105,5 @@ def test_captions_that_were_edited_are_scored_with_a_note_and_never_lost(work):
     header, first, *rest = (work.decoded / "captions.csv").read_text().splitlines()
     (work.decoded / "captions.csv").write_text(edited := "\n".join([header, f"{first} by hand", *rest]))
     assert work.run("score") == ["score"]
-    assert "captions.csv was changed after stage 11." in work.output("score").read()["system"]["departures"]
+    assert "captions.csv was changed after stage 11." in work.output("score").read()["system"]["cautions"]
     assert work.run() == ["rerank", "score"] and (work.decoded / "captions.csv.changed").read_text() == edited

@@ -101,19 +101,6 @@ def test_experiments_with_other_mixups_keep_each_others_dumps(work):
     assert sum(path.read_text().count("\n") for path in work.root.glob("dump/feats/*/mixup*/shards/*.jsonl")) == 20
 
 
-def test_a_metric_that_failed_is_tried_again(work, monkeypatch):
-    monkeypatch.setenv("AAC_JAVA", "no-java")
-    assert (work.run(metrics=""), work.run(metrics="")) == (["score"], [])
-    scores, stamp = (
-        json.loads((work.decoded / "scores.json").read_text()),
-        work.output("score", metrics="").stamp,
-    )
-    scores["not_computed"]["cider_d"] = "out of memory"
-    (work.decoded / "scores.json").write_text(json.dumps(scores))
-    stamp.write()
-    assert work.run(metrics="") == ["score"]
-
-
 def test_a_mixup_caption_that_is_too_long_is_refused_before_its_dump(work):
     with pytest.raises(AacError, match="mixup_rule-.*: a caption of mix-.* the decoder takes 18"):
         work.run(last="mixups", tag="new", mixup_count="20", aac_args="--decoder_conf max_tokens=18")

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import yaml
 
 from espnet2_aac import Captioner
 from espnet2_aac.text_models.embedders import HashedWords
@@ -28,10 +27,3 @@ def test_a_learned_tokenizer_knows_the_training_words_and_spells_any_other(work,
     assert tokenizer.decode(tokenizer.encode("a zebra from köln")).strip() == "a zebra from köln"
     captioner = Captioner.from_pretrained(work.root / "exp/own/model.zip")
     assert captioner(tiny.noise(1), 16000)[0].similarity is not None
-
-
-def test_an_experiment_goes_on_with_the_config_that_it_was_trained_with(work, tmp_path):
-    former = work.options["aac_config"]
-    (config := tmp_path / "new.yaml").write_text(yaml.safe_dump({"base": former, "formerly": former} | WITHOUT_HUB))
-    assert work.run(last="pack", aac_config=str(config)) == []
-    assert work.experiment(aac_config=str(config), tag="untrained").pretrain.tokenizer == "from_captions"

@@ -71,7 +71,7 @@ class Meeting:
         self.folder = Path(folder)
 
     def tokens(self, grid):
-        (self.folder / str(os.getpid())).touch()
+        (self.folder / str(os.getpid())).mkdir(exist_ok=True)
         deadline = time.monotonic() + 300
         while len(list(self.folder.iterdir())) < 2:
             assert time.monotonic() < deadline, "no other run came"

@@ -4,10 +4,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from espnet2_aac.cache.results import bring_up_to_date
 from espnet2_aac.corpora.synth import prepare_synth
 from espnet2_aac.recipe.configure import configure
-from espnet2_aac.recipe.steps import STEPS
+from espnet2_aac.recipe.steps import STEPS, prepare_run, run_step
 from test.support import tiny
 
 ORDER = [name for name, step in STEPS.items() if step.stage]
@@ -36,6 +35,7 @@ class Work:
         """Returns the steps that had work for a job."""
         names = [first] if first == "ablation" else ORDER[ORDER.index(first) : ORDER.index(last) + 1]
         names = ["load_parts"] * ((STEPS[first].stage or 12) <= 9) + names
+        prepare_run(self.experiment(**changes), STEPS[first].stage or 12, STEPS[names[-1]].stage or 12)
         return [name for name in names if self._run_step(name, sets, changes)]
 
     def _run_step(self, name, sets, changes):
@@ -48,10 +48,13 @@ class Work:
                 for index, piece in work[job :: self.jobs]:
                     own[index].make(piece, "cpu")
 
-        return bring_up_to_date(outputs, run_jobs)
+        return run_step(name, lambda: self.experiment(**changes), sets, run_jobs)
+
+    def outputs(self, step, **changes):
+        return STEPS[step].outputs(self.experiment(**changes))
 
     def output(self, step, **changes):
-        return STEPS[step].outputs(self.experiment(**changes))[0]
+        return self.outputs(step, **changes)[0]
 
     @property
     def exp(self):

@@ -9,14 +9,19 @@ run() {  # VARIANT FIRST_STAGE LAST_STAGE
     "$(dirname "$0")/run.sh" "${options[@]}" --variant "$1" --stage "$2" --stop-stage "$3"
 }
 
-declare -A methods=([full]="sample beam" [no_mixup]="sample beam" [no_embedding]=beam [other_encoder]="sample beam")
+declare -A decodings=(
+    [full]="hybrid decoder encoder consensus beam"
+    [no_mixup]="hybrid beam"
+    [no_embedding]=beam
+    [other_encoder]="hybrid beam"
+)
 
 ablate() {
-    run full:sample 1 2
+    run full:hybrid 1 2
     models=(full)
     for model in no_mixup no_embedding other_encoder; do
         echo "Checking the model $model" >&2
-        if problems=$(run "$model:${methods[$model]%% *}" 1 1 2>&1); then
+        if problems=$(run "$model:${decodings[$model]%% *}" 1 1 2>&1); then
             models+=("$model")
         else
             printf 'Warning: the rows of %s cannot run, and will be marked so in the table.\n%s\n' "$model" "$problems" >&2
@@ -24,9 +29,9 @@ ablate() {
     done
 
     for model in "${models[@]}"; do
-        for method in ${methods[$model]}; do
-            echo "== $model, $method" >&2
-            run "$model:$method" 3 10
+        for decoding in ${decodings[$model]}; do
+            echo "== $model, $decoding" >&2
+            run "$model:$decoding" 3 12 >/dev/null
         done
     done
     run table 12 12

@@ -147,46 +147,43 @@ def test_a_submission_has_each_systems_output_and_its_filled_template(work, tmp_
         check_submission(experiment, list("abcde"))
 
 
-def test_the_ablation_shares_dumps_matches_updates_and_marks_rows_that_did_not_run(work):
-    runs = [
-        ("full", "sample"),
-        ("full", "beam"),
-        ("no_mixup", "sample"),
-        ("no_mixup", "beam"),
-        ("no_embedding", "beam"),
-    ]
-    done = [work.run(last="decode", variant=":".join(run)) for run in runs]
-    trained = ["check_model", "pretrain", "finetune", "decode"]
-    assert done == [[], ["decode"], trained, ["decode"], trained]
+def test_the_ablation_shares_dumps_and_lists_matches_updates_and_names_rows_that_did_not_run(work):
+    trained, decoded, ranked = ["check_model", "pretrain", "finetune", "decode"], ["decode"], ["rerank", "score"]
+    rows = {
+        "Full model": ("full:hybrid", ranked),
+        "Decoder reranking only": ("full:decoder", ranked),
+        "Encoder reranking only": ("full:encoder", ranked),
+        "Full model with consensus": ("full:consensus", ranked),
+        "Beam search": ("full:beam", decoded + ranked),
+        "No mix-ups": ("no_mixup:hybrid", trained + ranked),
+        "No mix-ups, beam search": ("no_mixup:beam", decoded + ranked),
+        "No embedding loss, beam search": ("no_embedding:beam", trained + ranked),
+    }
+    for variant, steps in rows.values():
+        assert work.run(variant=variant) == steps, variant
     full, without = (
         yaml.safe_load((work.root / f"exp/{tag}/pretrain/train.yaml").read_text()) for tag in ("tiny", "tiny_no_mixup")
     )
-    assert (without["train_set"], without["epoch_clips"], without["max_epoch"]) == (
-        ["synth_train"],
-        12,
-        full["max_epoch"],
-    )
+    assert (without["train_set"], without["epoch_clips"]) == (["synth_train"], 12)
+    assert without["max_epoch"] == full["max_epoch"]
     assert "train.loss_infonce" not in read_summary(work.root / "exp/tiny_no_embedding/finetune").history[0]
     with pytest.raises(AacError, match="encoder reranking is not possible"):
-        work.run("decode", variant="no_embedding:sample")
-
+        work.run("decode", variant="no_embedding:hybrid")
     work.run("ablation")
     table = (work.exp / "ABLATION.md").read_text()
-    assert table.count("\n| ") == 12 and table.count("| not run") == 2 and "same number of updates" in table
-    assert work.run("ablation") == []
+    assert table.count("Not run: Other encoder") == 2 and "same number of updates" in table
+    assert work.run("ablation") == [] and (work.exp / "ablation.png").read_bytes().startswith(b"\x89PNG")
 
-    # Each row has the score that stage 12 gives the same model and decoding.
-    rows = {cells[0]: cells for line in table.splitlines() if (cells := [c.strip() for c in line.split("|")[1:-1]])}
-    column, seen = rows["System"].index("CIDEr-D"), set()
-    for name, variant, decoding in [
-        ("Full model", None, "--tune_rerank true"),
-        ("Decoder reranking only", None, "--rerank_conf encoder=0"),
-        ("Encoder reranking only", None, "--rerank_conf decoder=0"),
-        ("Beam search", "full:beam", ""),
-        ("No mix-ups, beam search", "no_mixup:beam", ""),
-        ("No embedding loss, beam search", "no_embedding:beam", ""),
+    # Each row has the score that stage 12 gives the same decoding under the experiment's own name.
+    cells = {row[0]: row for line in table.splitlines() if (row := [c.strip() for c in line.split("|")[1:-1]])}
+    column, seen = cells["System"].index("CIDEr-D"), set()
+    for name, decoding in [
+        ("Full model", "--tune_rerank true"),
+        ("Decoder reranking only", "--rerank_conf encoder=0"),
+        ("Encoder reranking only", "--rerank_conf decoder=0"),
+        ("Beam search", "--method beam"),
     ]:
-        work.run("decode", **(options := {"variant": variant or "", "inference_args": decoding}))
-        seen.add(expected := f"{100 * work.output('score', **options).read()['cider_d']:.1f}")
-        assert rows[name][column].split()[0] == expected, name
-    assert len(seen) >= 4
+        work.run("decode", inference_args=decoding)
+        seen.add(expected := f"{100 * work.output('score', inference_args=decoding).read()['cider_d']:.1f}")
+        assert cells[name][column].split()[0] == expected, name
+    assert len(seen) >= 3

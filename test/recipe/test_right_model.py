@@ -1,0 +1,89 @@
+"""The model that runs is the one that was asked for, and a harmless change does not block it."""
+
+import shutil
+import sys
+import zipfile
+
+import pytest
+
+from espnet2_aac.errors import AacError
+from espnet2_aac.model_io.files import locate_model
+from espnet2_aac.recipe.experiment import PLAN_FILE
+from espnet2_aac.recipe.model_source import ModelSource
+
+TERM = """
+class Term:
+    def __init__(self, table: str):
+        self.table = table
+
+    def __call__(self, forward):
+        return forward.logits.mean() * 0
+"""
+
+
+def test_an_experiments_folder_means_its_last_finished_phase(work):
+    shutil.copytree(work.exp / "finetune", work.exp / "reward", symlinks=True)
+    assert locate_model(work.exp).parent.name == "reward"
+    (work.exp / "reward/summary.json").unlink()
+    assert locate_model(work.exp).parent.name == "finetune"
+    for path in "finetune/summary.json", "model.zip":
+        (work.exp / path).unlink()
+    with pytest.raises(AacError, match="training has not finished"):
+        locate_model(work.exp)
+
+
+def test_a_member_stays_its_reward_model_after_a_run_without_the_reward_config(work):
+    shutil.copytree(work.exp / "finetune", work.exp / "reward", symlinks=True)
+    work.experiment().save(work.exp / PLAN_FILE)
+    [first, _] = ModelSource(work.experiment(tag="both", ensemble_tags="tiny tiny")).models
+    assert first.weights.parent.name == "reward"
+
+
+def test_a_plug_ins_comments_block_nothing_and_its_input_file_counts(work, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "tabled", raising=False)
+    (source := tmp_path / "tabled.py").write_text(TERM)
+    (table := tmp_path / "labels.tsv").write_text("dog")
+    term = f"--max_epoch 1 --losses tabled:Term=1 --losses_conf tabled:Term.table={table}"
+    options = {"first": "finetune", "last": "finetune", "tag": "new", "pretrain_tag": "tiny", "finetune_args": term}
+    assert work.run(**options) == ["finetune"]
+    source.write_text(f"# a comment\n{TERM}")
+    table.write_text("dog")
+    assert work.run(**options) == []
+    table.write_text("cat")
+    with pytest.raises(AacError, match="labels.tsv has changed"):
+        work.run(**options)
+
+
+def test_packing_the_same_weights_again_leaves_what_started_from_them_current(work):
+    packed = work.exp / "model.zip"
+    tuned = {"last": "finetune", "tag": "tuned", "pretrained_model": str(packed), "finetune_args": "--max_epoch 1"}
+    imported = {"first": "import_model", "last": "decode", "tag": "imported", "inference_aac_model": str(packed)}
+    assert "finetune" in work.run(**tuned) and "decode" in work.run(**imported)
+    before = packed.read_bytes()
+    work.run("pack", "pack", inference_args="--seed 7")
+    assert packed.read_bytes() != before
+    assert work.run(**tuned) == [] and work.run(**imported) == ["import_model"]
+
+
+@pytest.mark.parametrize("option", ["pretrained_model", "inference_aac_model"])
+def test_stage_13_refuses_to_replace_the_model_that_its_run_reads(work, option):
+    (folder := work.root / "exp/mine").mkdir()
+    shutil.copy(work.exp / "model.zip", folder)
+    with pytest.raises(AacError, match=f"would replace this file, which is the run's own --{option}"):
+        work.run(last="pack", tag="mine", **{option: str(folder / "model.zip")})
+    assert (folder / "model.zip").read_bytes() == (work.exp / "model.zip").read_bytes()
+    assert not (folder / "finetune").exists(), "it is refused before any training"
+
+
+def test_stage_13_keeps_a_zip_that_it_did_not_write(work):
+    (work.exp / "model.zip").write_bytes(b"a person's file")
+    work.run("pack", "pack")
+    assert (work.exp / "model.zip.changed").read_bytes() == b"a person's file"
+    assert zipfile.is_zipfile(work.exp / "model.zip")
+
+
+def test_a_tag_that_trains_on_a_set_keeps_the_lossless_features_that_another_decodes(work):
+    other = {"last": "dump_features", "tag": "other", "test_sets": "synth_train"}
+    assert "dump_features" in work.run(**other)
+    assert work.run(last="dump_features") == [] == work.run(**other)
