@@ -97,7 +97,7 @@ class ESPnetAACModel(AbsESPnetModel):
             module.eval()
         return self
 
-    def to(self, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Self:  # type: ignore[override]
+    def to(self, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Self:
         """Move the model to a device, ignoring `dtype`: ESPnet asks for fp32, which would undo `bf16: true`."""
         return super().to(*args, **kwargs)
 
