@@ -18,10 +18,26 @@ logger = logging.getLogger("espnet2_aac")
 
 @command()
 def main(words: Sequence[str] | None = None) -> None:
+    """Serve the page until the command is interrupted."""
     parser = new_parser("demo", __doc__)
-    parser.add_argument("--port", type=int, default=7860, metavar="N", help="0 takes a free one (default: %(default)s)")
-    parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in (default: %(default)s)")
-    parser.add_argument("--window", type=float, metavar="SECONDS", help="to begin with (default: the model's limit)")
+    parser.add_argument(
+        "--port",
+        type=int,
+        default=7860,
+        metavar="N",
+        help="port to listen on; 0 takes a free one (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--host",
+        default="127.0.0.1",
+        help="address to listen on; 0.0.0.0 lets other machines in (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--window",
+        type=float,
+        metavar="SECONDS",
+        help="longest stretch of audio for one caption, until a visitor changes it (default: the model's limit)",
+    )
     add_model_options(parser)
     args = parser.parse_args(words)
     if find_spec("gradio") is None:
@@ -37,11 +53,10 @@ def main(words: Sequence[str] | None = None) -> None:
         import uvicorn
 
         from espnet2_aac.demo.server import build_app
-        from espnet2_aac.inference.batches import window_length
 
         captioner = load_captioner(args)
         names = " + ".join(map(_short_name, [args.model, *args.ensemble]))
-        app = build_app(captioner, names, window_length(captioner, args.window), folder)
+        app = build_app(captioner, names, captioner.window_length(args.window), folder)
         host, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(host).is_loopback:
             logger.warning("The page has no password: all who can reach this machine's port %d can use it", port)
@@ -51,7 +66,7 @@ def main(words: Sequence[str] | None = None) -> None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before the model is loaded, so that a taken port is known at once."""
+    """Open the server's socket. This comes before the model is loaded, so that a taken port is known at once."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError, TypeError) as error:
@@ -59,7 +74,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _short_name(model: str) -> str:
-    """Visitors are not shown this machine's paths."""
+    """Shorten a model's path to its last two parts, so that visitors do not see this machine's folders."""
     return "/".join(Path(model).parts[-2:]).lstrip("/")
 
 

@@ -1,25 +1,25 @@
-"""Rank audio files, and the windows of long ones, by how well a description fits them."""
+"""Rank audio files, and the windows of long ones, by how well a description fits them. Silence is never a hit."""
 
 import json
 import sys
 from collections.abc import Sequence
 
-from espnet2_aac.bin.arguments import add_model_options, find_inputs, load_captioner
-from espnet2_aac.bin.caption_formats import escaped
+from espnet2_aac.bin.arguments import add_audio_options, add_model_options, find_inputs, load_captioner, one_line
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.cache.keys import code_digest
 from espnet2_aac.errors import AacError
 from espnet2_aac.progress import progress
 
 
 @command()
 def main(words: Sequence[str] | None = None) -> None:
+    """Print the best hits, and exit with status 1 if any file could not be read."""
     parser = new_parser("search", __doc__)
-    parser.add_argument("query", metavar="QUERY", help='such as "a dog barks"')
-    parser.add_argument("audio", nargs="+", metavar="AUDIO", help="files, folders to search, or a wav.scp")
-    parser.add_argument("--top", type=int, default=10, metavar="N", help="results to print (default: %(default)s)")
-    parser.add_argument("--window", type=float, metavar="SECONDS", help="default: the longest that the model takes")
-    parser.add_argument("--json", action="store_true", help="one object a line")
+    parser.add_argument("query", metavar="QUERY", help='a description of the sound to find, such as "a dog barks"')
+    add_audio_options(parser, "hit")
+    parser.add_argument(
+        "--top", type=int, default=10, metavar="N", help="how many hits to print (default: %(default)s)"
+    )
+    parser.add_argument("--json", action="store_true", help="print each hit as a JSON object on a line of its own")
     add_model_options(parser, decoding=False)
     parser.set_defaults(method="beam")  # which loads no fluency detector
     args = parser.parse_args(words)
@@ -27,20 +27,18 @@ def main(words: Sequence[str] | None = None) -> None:
         parser.error("--top must be at least 1")
     inputs = [audio for argument in args.audio for audio in find_inputs(argument)]
 
-    from espnet2_aac.inference.batches import window_length
-    from espnet2_aac.inference.search import SearchCache
+    from espnet2_aac.inference.search import Search, embeddings_key
 
     captioner = load_captioner(args)
-    seconds, [query] = window_length(captioner, args.window), captioner.embed_text([args.query])
-    cache = SearchCache(
-        _identity([args.model, *args.ensemble], args.precision), lambda window: captioner.embed_audio([window])[0]
-    )
+    seconds = captioner.window_length(args.window)
+    search = Search(captioner, embeddings_key([args.model, *args.ensemble], args.precision), args.query)
     hits, failures = [], 0
     for audio in (bar := progress(inputs, "files")):
         try:
             hits += [
-                (float(query @ cache.embedding(window)), audio.label, window.start, window.end, window.is_whole)
-                for window in audio.windows(seconds)
+                (search.similarity(window), audio.label, window.start, window.end, window.is_whole)
+                for window in audio.windows(seconds, args.track)
+                if not window.is_silent
             ]
         except AacError as error:
             bar.write(f"Error: {error}", sys.stderr)
@@ -50,28 +48,9 @@ def main(words: Sequence[str] | None = None) -> None:
         if args.json:
             print(json.dumps({"file": file, "start": start, "end": end, "similarity": similarity}))
         else:
-            print(f"{similarity:.3f}\t{escaped(file)}" + ("" if is_whole else f"\t{start:.1f}-{end:.1f} s"))
+            print(f"{similarity:.3f}\t{one_line(file)}" + ("" if is_whole else f"\t{start:.1f}-{end:.1f} s"))
     if failures:
         raise SystemExit(1)
-
-
-def _identity(sources: Sequence[str], precision: str | None) -> str:
-    """Of the weights, and of the cards, which hold the digests of encoders that lie beside them."""
-    from espnet2_aac.cache.keys import digest, file_digest
-    from espnet2_aac.config.model import RELEASE_FILES
-    from espnet2_aac.encoders import ENCODERS
-    from espnet2_aac.model_io.card import CARD_FILE, parse_card
-    from espnet2_aac.model_io.files import locate_model, readers
-
-    parts: list[object] = [precision]
-    for path in map(locate_model, sources):
-        parts.append(file_digest(path))
-        if path.name == RELEASE_FILES[1]:
-            parts.append(file_digest(path.with_name(RELEASE_FILES[0])))
-        else:
-            cards = [parse_card(*read(CARD_FILE)) for read in readers(path)]
-            parts += [(card, code_digest(ENCODERS, card.encoder.name)) for card in cards]
-    return digest(parts)
 
 
 if __name__ == "__main__":

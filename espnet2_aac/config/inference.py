@@ -1,5 +1,6 @@
-"""A decoding config."""
+"""The settings of decoding: how candidate captions are searched for, scored and ranked."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, field
 from typing import Annotated, Any, Literal
 
@@ -12,12 +13,12 @@ type Precision = Literal["fp32", "bf16", "int8"]
 
 FLUENCY_DETECTOR = "echecker_clotho_audiocaps_base"
 PAPER_WEIGHTS = {"decoder": 0.3, "encoder": 0.7, "consensus": 0.0}
-_OF_ONE_CALL = ("method", "seed", "fluency", "rerank_conf")
+_PER_CALL_KEYS = ("method", "seed", "fluency", "rerank_conf")
 
 
 @settings
 class SampleConf:
-    """Lengths count the start token."""
+    """The settings of nucleus sampling. Lengths are in tokens, and count the start token."""
 
     candidates: PositiveInt = 50
     temperature: PositiveFloat = 0.5
@@ -33,6 +34,8 @@ class SampleConf:
 
 @settings
 class BeamConf:
+    """The settings of beam search. Lengths are in tokens, and count the start token."""
+
     beams: PositiveInt = 4
     length_penalty: float = 1.0
     min_length: int = 5
@@ -44,10 +47,12 @@ class BeamConf:
 
 
 def _check_lengths(conf: SampleConf | BeamConf) -> None:
+    """Refuse a `max_length` that leaves no room for a caption."""
     require(conf.max_length > max(conf.min_length, 2), "max_length must be above min_length and above 2")
 
 
-def _over_the_papers(weights: dict[str, float]) -> dict[str, float]:
+def _with_paper_weights(weights: dict[str, float]) -> dict[str, float]:
+    """Fill in the paper's weight for each built-in scorer that a config does not name."""
     weights = PAPER_WEIGHTS | weights
     require(max(weights.values()) > 0, "one weight must be above 0")
     return weights
@@ -55,13 +60,13 @@ def _over_the_papers(weights: dict[str, float]) -> dict[str, float]:
 
 @settings
 class InferenceConfig:
-    """A decoding YAML file. Beam search is neither reranked nor filtered."""
+    """The settings of a decoding YAML file. Beam search is neither reranked nor filtered."""
 
     method: Literal["sample", "beam"] = "sample"
     sample_conf: SampleConf = SampleConf()
     beam_conf: BeamConf = BeamConf()
     # A weight for each scorer, by its name.
-    rerank_conf: Annotated[dict[str, NonNegativeFloat], AfterValidator(_over_the_papers)] = field(
+    rerank_conf: Annotated[dict[str, NonNegativeFloat], AfterValidator(_with_paper_weights)] = field(
         default_factory=PAPER_WEIGHTS.copy
     )
     scorers_conf: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -78,14 +83,21 @@ class InferenceConfig:
             require(name in self.rerank_conf, f"scorers_conf: {name!r} has no weight in rerank_conf")
 
     def for_one_call(self, options: dict[str, Any]) -> "InferenceConfig":
-        """`options` are the keys of `_OF_ONE_CALL`, and those of the method's own settings."""
-        where, own = "the decoding options", {key: options[key] for key in _OF_ONE_CALL if key in options}
-        if isinstance(own.get("rerank_conf"), dict):
-            own["rerank_conf"] = self.rerank_conf | own["rerank_conf"]
-        config = build(InferenceConfig, asdict(self) | own, where)
+        """Return these settings with the options of one call of a `Captioner`. All else stays, each weight too.
+
+        Args:
+            options: `method`, `seed`, `fluency`, `rerank_conf`, and keys of the method's `sample_conf` or `beam_conf`.
+
+        Raises:
+            AacError: if an option has a wrong value, or the method has no use for it.
+        """
+        where, general = "the decoding options", {key: options[key] for key in _PER_CALL_KEYS if key in options}
+        if isinstance(general.get("rerank_conf"), Mapping):
+            general["rerank_conf"] = {**self.rerank_conf, **general["rerank_conf"]}
+        config = build(InferenceConfig, asdict(self) | general, where)
         search = asdict(config.search_conf)
-        for key in options.keys() - own.keys() - search.keys():
-            known = [*_OF_ONE_CALL, *search]
+        known = [key for key in (*_PER_CALL_KEYS, *search) if (config.method, key) != ("beam", "rerank_conf")]
+        for key in options.keys() - known:
             raise AacError(
                 f"{key!r} is no option of the method {config.method}{closest(key, known)}: {', '.join(known)}"
             )
@@ -93,23 +105,27 @@ class InferenceConfig:
         return build(InferenceConfig, asdict(config) | {f"{config.method}_conf": search}, where)
 
     def clips_at_once(self, device: str) -> int:
+        """Return how many clips are decoded in one batch on this device."""
         return self.batch_size or (4 if device == "cpu" else 32)
 
     @property
     def search_conf(self) -> SampleConf | BeamConf:
+        """The settings of the chosen method."""
         return self.sample_conf if self.method == "sample" else self.beam_conf
 
     @property
     def scorers(self) -> list[str]:
-        """Those that are computed: the ones with a weight, and two that cost nothing."""
+        """The names of the scorers to compute: those with a weight, and `decoder` and `consensus`, which are free."""
         if self.method == "beam":
             return ["decoder"]
         return [name for name, weight in self.rerank_conf.items() if weight or name in ("decoder", "consensus")]
 
     @property
     def uses_embedder(self) -> bool:
+        """Whether reranking needs the text embedder."""
         return "encoder" in self.scorers
 
     @property
     def uses_detector(self) -> bool:
+        """Whether the fluency detector filters the candidates."""
         return self.method == "sample" and self.fluency

@@ -1,1 +1,1 @@
-"""The web page of `espnet2-aac demo`. It needs the extra `demo`."""
+"""Serves the web page of `espnet2-aac demo`, and its HTTP route. It needs the extra `demo`."""

@@ -1,4 +1,4 @@
-"""The page's controls, and what they do."""
+"""Lays out the controls of the web page with Gradio, and connects them to the model."""
 
 import math
 import tempfile
@@ -13,9 +13,8 @@ import gradio as gr
 from espnet2_aac.audio.windows import Window
 from espnet2_aac.data.audio_files import FORMAT_NAMES
 from espnet2_aac.data.captions import MAX_CAPTION_CHARACTERS
-from espnet2_aac.demo import limits, views
-from espnet2_aac.demo.listening import Heard, Upload, listen, rate
-from espnet2_aac.demo.preview import Preview
+from espnet2_aac.demo import uploads, views
+from espnet2_aac.demo.uploads import Timeline, Upload, caption_upload, rate_caption
 from espnet2_aac.errors import AacError
 from espnet2_aac.inference.captioner import Captioner
 
@@ -25,13 +24,15 @@ CSS, _SCRIPT = (
 # The fonts are the system's, so nothing is fetched for them.
 THEME = gr.themes.Base(primary_hue="violet", font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"])
 
-_WITH_THE_PLAYERS_TIME = "(text, _, heard) => [text, document.querySelector('#result audio')?.currentTime ?? 0, heard]"
+_WITH_THE_PLAYERS_TIME = (
+    "(text, _, timeline) => [text, document.querySelector('#result audio')?.currentTime ?? 0, timeline]"
+)
 
 
 def build_page(captioner: Captioner, model_name: str, window_seconds: float, folder: Path) -> gr.Blocks:
-    """`folder` is where Gradio keeps the uploads."""
-    with gr.Blocks(analytics_enabled=False, title="Audio captioning", delete_cache=(60, limits.KEPT_SECONDS)) as page:
-        chosen, heard = gr.State(), gr.State()  # the last file or recording, and what came of it
+    """Build the page. The arguments are those of `server.build_app`."""
+    with gr.Blocks(analytics_enabled=False, title="Audio captioning", delete_cache=(60, uploads.KEPT_SECONDS)) as page:
+        chosen, timeline = gr.State(), gr.State()  # the last file or recording, and what came of it
         gr.HTML(views.render("header", model=model_name), js_on_load=None)
         with gr.Row():
             with gr.Column(scale=1, min_width=290):
@@ -41,16 +42,17 @@ def build_page(captioner: Captioner, model_name: str, window_seconds: float, fol
                     microphone = gr.Audio(
                         sources="microphone", type="filepath", show_label=False, editable=False, buttons=[]
                     )
-                gr.HTML(views.render("limits", formats=FORMAT_NAMES, limits=limits), js_on_load=None)
+                gr.HTML(views.render("limits", formats=FORMAT_NAMES, uploads=uploads), js_on_load=None)
+                limit = math.floor(10 * captioner.max_seconds) / 10
                 window = gr.Number(
-                    min(window_seconds, limit := math.floor(10 * captioner.max_seconds) / 10),
+                    min(window_seconds, limit),
                     label="Window in seconds",
                     info=f"Longer audio gets a caption a window. At most {limit:g}. Enter applies it.",
                     elem_id="window",
                 )
             with gr.Column(scale=3, min_width=290):
                 result = gr.HTML(views.render("empty"), elem_id="result", js_on_load=_SCRIPT, apply_default_css=False)
-                with gr.Column(visible=False) as own:
+                with gr.Column(visible=False) as rating_box:
                     typed = gr.Textbox(
                         label="How does the model rate a caption of yours?",
                         placeholder="a dog barks twice",
@@ -63,34 +65,36 @@ def build_page(captioner: Captioner, model_name: str, window_seconds: float, fol
         position = gr.Number(0, visible=False)
 
         def show(path: str | None, seconds: float | None, progress: gr.Progress = gr.Progress()) -> tuple[Any, ...]:  # noqa: B008
+            """Caption a file, and return the new value of each of `outputs`."""
             if path is None:
                 return views.render("empty"), None, None, gr.Column(visible=False), ""
 
-            def watch(window: Window) -> None:
+            def on_window(window: Window) -> None:
                 preview.add(window)
-                progress(window.start / window.total_seconds, "Listening")
+                progress(window.end / window.total_seconds, "Listening")
 
             try:
-                upload = Upload(_kept(Path(path)), Path(path).name, seconds)
-                with closing(Preview(Path(tempfile.mkdtemp(dir=folder), "mono.flac"))) as preview:
+                upload = Upload(Path(path), Path(path).name, seconds)
+                with closing(views.Preview(Path(tempfile.mkdtemp(dir=folder), "mono.flac"))) as preview:
                     result.move_resource_to_block_cache(preview.path)  # so that it is deleted in time
-                    found = listen(captioner, upload, watch)
+                    found = caption_upload(captioner, upload, on_window)
             except AacError as error:
                 return views.render("error", message=error), path, None, gr.Column(visible=False), ""
-            html = views.result(found, f"gradio_api/file={quote(str(preview.path))}", preview.spectrogram())
+            html = views.render_result(found, f"gradio_api/file={quote(str(preview.path))}", preview.spectrogram())
             return html, path, found, gr.Column(visible=any(part.candidates for part in found.parts)), ""
 
-        def judge(text: str, seconds: float, found: Heard | None) -> str:
+        def rate(text: str, seconds: float, found: Timeline | None) -> str:
+            """Score a typed caption at the player's time, and return the HTML of its rating."""
             try:
                 if found is None:
                     raise AacError("Choose the audio first.")
-                _kept(found.upload.path)
-                rated = rate(captioner, found, index := found.index_at(seconds), text)
+                part = found.part_at(seconds)
+                rated = rate_caption(captioner, found.upload, part, text)
             except AacError as error:
                 return views.render("error", message=error)
-            return views.rating(text, rated, found.parts[index], is_whole=len(found.parts) == 1)
+            return views.render_rating(text, rated, part, is_whole=len(found.parts) == 1)
 
-        outputs = [result, chosen, heard, own, rating]
+        outputs = [result, chosen, timeline, rating_box, rating]
         shared: dict[str, Any] = {"api_visibility": "private", "concurrency_id": "model"}
         showing: dict[str, Any] = {
             "outputs": outputs,
@@ -101,11 +105,5 @@ def build_page(captioner: Captioner, model_name: str, window_seconds: float, fol
         file.upload(show, [file, window], **showing).then(None, None, file, js="() => null")  # ready for the next
         microphone.change(show, [microphone, window], **showing)
         window.submit(show, [chosen, window], **showing)
-        typed.submit(judge, [typed, position, heard], rating, js=_WITH_THE_PLAYERS_TIME, **shared)
-    return page.queue(api_open=False, default_concurrency_limit=limits.USERS_AT_ONCE, max_size=50)
-
-
-def _kept(path: Path) -> Path:
-    if not path.is_file():
-        raise AacError(f"{path.name}: was deleted after {limits.KEPT_SECONDS // 60} minutes. Upload it again")
-    return path
+        typed.submit(rate, [typed, position, timeline], rating, js=_WITH_THE_PLAYERS_TIME, **shared)
+    return page.queue(api_open=False, default_concurrency_limit=uploads.USERS_AT_ONCE, max_size=50)

@@ -1,1 +1,1 @@
-"""Captions audio with a trained model."""
+"""Runs a trained model on audio: captions, subtitles, scores of given captions, and search by text."""

@@ -1,23 +1,32 @@
-"""The Python API: a model and audio in, captions out."""
+"""The Python API, which the commands and the web page use too: a model and audio in, captions out.
+
+All captioning goes through `Captioner.caption_each`, which batches the windows of any number of recordings.
+"""
 
 import itertools
 import logging
 import os
+import pickle
+import tempfile
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from operator import itemgetter
 from typing import Any, Self
 
 import numpy as np
 import torch
 
 from espnet2_aac.audio.containers import Encoded
-from espnet2_aac.audio.windows import Window, audio_windows
+from espnet2_aac.audio.windows import Window, audio_windows, check_window
 from espnet2_aac.config import Conf
 from espnet2_aac.config.inference import InferenceConfig
 from espnet2_aac.config.model import NO_AUDIO, RELEASED_MODEL
 from espnet2_aac.config.validation import build
 from espnet2_aac.data.captions import MAX_CAPTION_CHARACTERS, normalize_caption
 from espnet2_aac.decode.hypothesis import Hypothesis
+from espnet2_aac.decode.rerank import consensus_scores
 from espnet2_aac.devices import usable_device
 from espnet2_aac.errors import AacError
 from espnet2_aac.inference.pipeline import Pipeline
@@ -30,21 +39,28 @@ logger = logging.getLogger(__name__)
 
 type Name = str | os.PathLike[str]
 type AudioInput = Encoded | Window | np.ndarray | torch.Tensor | Mapping[str, Any]
+type Captioned = tuple[Window, list[Caption]]  # a window and its candidates, best first
+type _Event[T] = tuple[int, T | AacError | None]  # a recording's number, and its next item, its error or its end
 
-_BATCHES_SORTED = 3
+_BATCHES_SORTED = 3  # so many batches of windows are in memory, to be grouped by length
+_POOL_SIZE = 32  # the most candidates that are scored against all windows of a long recording
 _NEVER_PACKED = ("embedder", "fluency_detector")  # they name code and files, which a model file may not choose
 
 
 @dataclass(frozen=True, kw_only=True)
 class Caption(Hypothesis):
-    """A candidate for the audio from `start` to `end`, in seconds."""
+    """A candidate caption for the audio from `start` to `end`, in seconds. For silence its `text` is empty."""
 
     start: float
     end: float
 
 
 class Captioner:
-    """Build one with `from_pretrained`. Threads can share it."""
+    """Describes audio in words, with one model or an ensemble. Build one with `from_pretrained`; threads can share it.
+
+    Every method takes its audio in the same forms, and raises `AacError` for audio or options that it cannot use.
+    `__call__` documents them.
+    """
 
     def __init__(self, trained: TrainedModel | Sequence[TrainedModel], config: InferenceConfig, device: str) -> None:
         members = [trained] if isinstance(trained, TrainedModel) else trained
@@ -71,7 +87,9 @@ class Captioner:
         device: str | torch.device | None = None,
         allow_import: bool = False,
     ) -> Self:
-        """An option left at None is as the model was packed, or else as in the paper.
+        """Load a model, and the models that rerank its captions.
+
+        An option left at None is as the model was packed, or else as in the paper.
 
         Args:
             model: a packed zip, an experiment folder, or the authors' release as a folder or hub id.
@@ -83,6 +101,12 @@ class Captioner:
             precision: `fp32`, `bf16`, or on a CPU `int8`.
             device: by default a GPU, if there is one.
             allow_import: let the model's config import classes named as `package.module:Class`.
+
+        Returns:
+            A captioner with all its models loaded.
+
+        Raises:
+            AacError: if a model cannot be found or opened, or an option is wrong.
         """
         models: Sequence[Any] = model if isinstance(model, list | tuple) else [model]
         if not all(isinstance(name, str | os.PathLike) for name in (*models, "" if embedder is None else embedder)):
@@ -102,95 +126,295 @@ class Captioner:
 
     @property
     def max_seconds(self) -> float:
-        """Longer audio is captioned in windows."""
+        """The longest audio that the model takes at once. Longer audio is cut into windows."""
         return min(card.max_seconds for card in self._pipeline.cards)
 
-    def __call__(self, audio: AudioInput, sample_rate: int | None = None, **options: Any) -> list[Caption]:
-        """The candidates, best first. For audio over `max_seconds`: each window's best, in order of time.
+    def __call__(
+        self,
+        audio: AudioInput,
+        sample_rate: int | None = None,
+        *,
+        window: float | None = None,
+        track: int | None = None,
+        **options: Any,
+    ) -> list[Caption]:
+        """Caption the whole of one clip, however long it is. `windows` gives captions along time instead.
+
+        For audio of several windows, the best candidates of all windows are scored against every window that is not
+        silent, and ranked by their mean scores, weighted by the windows' lengths.
 
         Args:
             audio: a path, a file's bytes or a binary file object. Or samples as (N,), (channels, N) or
                 (N, channels): floats in [−1, 1], or integers. Or Hugging Face's audio dict.
-            sample_rate: of those samples.
-            options: for this call: `method`, `seed`, `fluency`, `rerank_conf`, and the keys of the method's
-                `sample_conf` or `beam_conf`, such as `temperature`.
+            sample_rate: the rate of such samples.
+            window: the longest stretch that the model hears at once, in seconds. By default `max_seconds`.
+            track: which audio track of a file to read, counted from 0. By default the one that is flagged default.
+            options: decoding settings for this call: `method`, `seed`, `fluency`, `rerank_conf`, and the keys of the
+                method's `sample_conf` or `beam_conf`, such as `temperature`. All others stay as the model has them.
+
+        Returns:
+            The candidates, best first. Silence has a single one, whose text is empty.
+
+        Raises:
+            AacError: if the audio cannot be read, or an option is wrong.
         """
-        windows = self.windows(audio, sample_rate, **options)
-        first = next(windows)
-        if not (later := [nbest[0] for nbest in windows]):
-            return first
-        logger.warning("The audio is over %.1f s, so the result is one caption a window", self.max_seconds)
-        return [first[0], *later]
+        captioned = self.caption_each([self._cut(audio, sample_rate, window, track)], **options)
+        return self.summarize(next(captioned), **options)
 
-    def windows(self, audio: AudioInput, sample_rate: int | None = None, **options: Any) -> Iterator[list[Caption]]:
-        """The candidates of each window in turn. Only one window of a file is in memory at a time."""
-        pipeline = self._with(options)
-        for window in audio_windows(audio, self.max_seconds, sample_rate):
-            yield _caption(pipeline, [window])[0]
+    def windows(
+        self,
+        audio: AudioInput,
+        sample_rate: int | None = None,
+        *,
+        window: float | None = None,
+        track: int | None = None,
+        **options: Any,
+    ) -> Iterator[list[Caption]]:
+        """Caption one clip along time, with a few windows in memory at once. The arguments are those of a call.
 
-    def batch(self, clips: Iterable[AudioInput], sample_rate: int | None = None, **options: Any) -> list[list[Caption]]:
-        """For each clip, what a single call returns. Clips of like length are decoded together."""
-        pipeline, found = self._with(options), dict[int, list[list[Caption]]]()
-        for part in itertools.batched(self._numbered_windows(clips, sample_rate), self._windows_at_once):
-            numbers, windows = zip(*part, strict=True)
-            for number, nbest in zip(numbers, _caption_by_length(pipeline, windows), strict=True):
-                found.setdefault(number, []).append(nbest)
-        if any(len(lists) > 1 for lists in found.values()):
-            logger.warning("Some clips are over %.1f s, so their result is one caption a window", self.max_seconds)
-        return [lists[0] if len(lists) == 1 else [nbest[0] for nbest in lists] for lists in found.values()]
+        Yields:
+            The candidates of each window, best first. A gap in a file's timeline has no window.
+        """
+        for _, candidates in next(self.caption_each([self._cut(audio, sample_rate, window, track)], **options)):
+            yield candidates
 
-    def embed_audio(self, clips: Iterable[AudioInput], sample_rate: int | None = None) -> np.ndarray:
-        """Unit vectors (N, E) in the space of `embed_text`. A long clip has the mean direction of its windows."""
-        sizes, sums = self._embedding_sizes(), dict[int, np.ndarray]()
-        for number, window in self._numbered_windows(clips, sample_rate):
-            sums[number] = sums.get(number, 0) + _joined(self._pipeline.embed_audio(window))
-        rows = np.array(list(sums.values()), np.float32).reshape(len(sums), sum(sizes))
+    def batch(
+        self,
+        clips: Iterable[AudioInput],
+        sample_rate: int | None = None,
+        *,
+        window: float | None = None,
+        track: int | None = None,
+        **options: Any,
+    ) -> list[list[Caption]]:
+        """Caption many clips, faster than one by one. The arguments are those of a call, with a list of clips.
+
+        Returns:
+            For each clip, what a single call returns.
+        """
+        recordings = self._cut_each(clips, sample_rate, window, track)
+        return [self.summarize(captioned, **options) for captioned in self.caption_each(recordings, **options)]
+
+    def score(
+        self,
+        audio: AudioInput,
+        captions: Sequence[str],
+        sample_rate: int | None = None,
+        *,
+        window: float | None = None,
+        track: int | None = None,
+    ) -> list[Caption]:
+        """Score given captions against the whole of one clip, as a call scores its candidates.
+
+        Returns:
+            The normalised captions with their scores, in the given order.
+        """
+        pipeline, given = self._pipeline, [Hypothesis(text, 0.0, 0.0) for text in _normalized(captions)]
+        spans: list[tuple[float, float]] = []
+        windows = _without_silence(self._cut(audio, sample_rate, window, track), spans)
+        scored = pipeline.score_given(windows, given) if given else []
+        ranked = pipeline.rank([[hypothesis] for hypothesis in scored], pipeline.config.rerank_conf)
+        return [Caption(**asdict(hypothesis), start=spans[0][0], end=spans[-1][1]) for [hypothesis] in ranked]
+
+    def embed_audio(
+        self,
+        clips: Iterable[AudioInput],
+        sample_rate: int | None = None,
+        *,
+        window: float | None = None,
+        track: int | None = None,
+    ) -> np.ndarray:
+        """Embed clips in the space of `embed_text`. The arguments are those of `batch`.
+
+        Returns:
+            Unit vectors (N, E). A long clip has the mean direction of those of its windows that are not silent.
+        """
+        sizes = self._embedding_sizes()
+        sums = [
+            sum(part.seconds * _joined(self._pipeline.embed_audio(part)) for part in _without_silence(windows, []))
+            for windows in self._cut_each(clips, sample_rate, window, track)
+        ]
+        rows = np.array(sums, np.float32).reshape(len(sums), sum(sizes))
         return _joined(np.split(rows, np.cumsum(sizes)[:-1], axis=1))
 
     def embed_text(self, captions: Sequence[str]) -> np.ndarray:
-        """Unit vectors (N, E), whose product with a clip's is the caption's `similarity`."""
+        """Embed captions as unit vectors (N, E), whose product with a clip's is the caption's `similarity`."""
         texts, sizes = _normalized(captions), self._embedding_sizes()
         return _joined(self._pipeline.embed_text(texts)) if texts else np.zeros((0, sum(sizes)), np.float32)
 
-    def score(self, audio: AudioInput, captions: Sequence[str], sample_rate: int | None = None) -> list[Caption]:
-        """Captions of one's own as candidates, normalised, in the given order."""
-        texts = _normalized(captions)
-        window = next(audio_windows(audio, self.max_seconds, sample_rate))
-        if not window.is_whole and window is not audio:
-            raise AacError(f"{window.name}: is over {self.max_seconds:.1f} s, so no one caption is scored for it")
-        found = self._pipeline.given(window, texts) if texts else []
-        return [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in found]
+    def window_length(self, seconds: float | None) -> float:
+        """Return the window length to use: `seconds` if the model can take so much, or `max_seconds` for None."""
+        if seconds is None:
+            return self.max_seconds
+        check_window(seconds)
+        if seconds > self.max_seconds:
+            raise AacError(f"a window of {seconds:g} s is over this model's limit of {self.max_seconds:g} s")
+        return seconds
 
-    @property
-    def _batch_size(self) -> int:
-        return self._pipeline.config.clips_at_once(self._pipeline.device)
+    def caption_each(
+        self, recordings: Iterable[Iterable[Window]], *, read_ahead: bool = False, **options: Any
+    ) -> Iterator[Iterator[Captioned]]:
+        """Caption the windows of many recordings, in batches that reach across recordings.
 
-    @property
-    def _windows_at_once(self) -> int:
-        """So many are in memory, to be grouped by length."""
-        return _BATCHES_SORTED * self._batch_size
+        Args:
+            recordings: the windows of each recording, which are read only as they are needed.
+            read_ahead: read the next batch in another thread while the model works.
+            options: decoding settings, as for a call.
 
-    def _caption_windows(self, windows: Sequence[Window]) -> list[list[Caption]]:
-        return _caption_by_length(self._pipeline, windows)
+        Yields:
+            For each recording an iterator over its windows and their candidates. Use each before the next.
+            A recording that fails raises `AacError` from its own iterator, and the others go on.
+        """
+        pipeline = self._with_options(options)
+        batches = _batched(_read(recordings), pipeline.config.clips_at_once(pipeline.device))
+        batches = _prefetched(batches) if read_ahead else batches
+        events = (event for batch in batches for event in _caption_batch(pipeline, batch))
+        for _, of_one_recording in itertools.groupby(events, itemgetter(0)):
+            yield _until_end(of_one_recording)
 
-    def _with(self, options: dict[str, Any]) -> Pipeline:
-        return self._pipeline.searching(self._pipeline.config.for_one_call(options)) if options else self._pipeline
+    def summarize(self, captioned: Iterable[Captioned], **options: Any) -> list[Caption]:
+        """Turn the captioned windows of one recording into candidates for the whole of it, best first."""
+        spans, lists = [], list[Sequence[Hypothesis]]()
+        with tempfile.SpooledTemporaryFile(1 << 24) as spool:  # a pipe cannot be read again, and hours fill the memory
+            for window, candidates in captioned:
+                spans.append((window.start, window.end))
+                if candidates[0].text:
+                    lists.append(candidates)
+                    pickle.dump(window, spool)
+            found = lists[0] if lists else candidates
+            if len(lists) > 1:
+                spool.seek(0)
+                pipeline = self._with_options(options)
+                scored = pipeline.score_given((pickle.load(spool) for _ in lists), _pooled(lists))
+                [found] = pipeline.rank([sorted(scored, key=lambda h: -h.score)], pipeline.config.rerank_conf)
+        return _as_captions(found, spans[0][0], spans[-1][1])
 
-    def _numbered_windows(self, clips: Iterable[AudioInput], sample_rate: int | None) -> Iterator[tuple[int, Window]]:
+    def _with_options(self, options: dict[str, Any]) -> Pipeline:
+        """Return the pipeline with the decoding settings of one call."""
+        return self._pipeline.with_config(self._pipeline.config.for_one_call(options)) if options else self._pipeline
+
+    def _cut(self, audio: AudioInput, rate: int | None, window: float | None, track: int | None) -> Iterator[Window]:
+        """Cut one clip into windows that the model can take."""
+        return audio_windows(audio, self.window_length(window), rate, track=track)
+
+    def _cut_each(self, clips: Iterable[AudioInput], *arguments: Any) -> Iterator[Iterator[Window]]:
+        """Yield `_cut` of each clip, with the clip's index in any error."""
         is_one = isinstance(clips, str | bytes | Mapping) or hasattr(clips, "read") or getattr(clips, "ndim", 2) < 2
         if is_one or not isinstance(clips, Iterable):
             raise AacError("expected a list of clips, not one clip")
-        for number, clip in enumerate(progress(clips, "clips")):
+
+        def naming_errors(number: int, windows: Iterator[Window]) -> Iterator[Window]:
             try:
-                yield from ((number, window) for window in audio_windows(clip, self.max_seconds, sample_rate))
+                yield from windows
             except AacError as error:
                 raise AacError(f"clips[{number}]: {error}") from error
 
+        for number, clip in enumerate(progress(clips, "clips")):
+            yield naming_errors(number, self._cut(clip, *arguments))
+
     def _embedding_sizes(self) -> list[int]:
+        """Return the size of each member's embeddings, or refuse a model that has none."""
         sizes = [card.embedder.size for card in self._pipeline.cards if card.embedder]
         if len(sizes) < len(self._pipeline.cards):
             raise AacError("the model was trained without an embedder, so it has no space of audio and text")
         return sizes
+
+
+def _read(recordings: Iterable[Iterable[Window]]) -> Iterator[_Event[Window]]:
+    """Yield the windows of all recordings as one stream, with each recording's error or end in its place."""
+    for number, windows in enumerate(recordings):
+        try:
+            yield from ((number, window) for window in windows)
+            yield number, None
+        except AacError as error:
+            yield number, error
+
+
+def _batched(events: Iterable[_Event[Window]], batch_size: int) -> Iterator[list[_Event[Window]]]:
+    """Group the stream into lists that hold a few batches of windows, to be sorted by length.
+
+    The windows of one recording are of like length already, so one batch of those is enough.
+    """
+    group, windows = [], Counter[int]()
+    for number, item in events:
+        group.append((number, item))
+        windows[number] += isinstance(item, Window)
+        if windows.total() in (0, _BATCHES_SORTED * batch_size) or windows[number] == batch_size:
+            yield group
+            group, windows = [], Counter()
+    yield group
+
+
+def _prefetched[T](items: Iterator[T]) -> Iterator[T]:
+    """Yield the items, and fetch each next one in another thread while the last is being used."""
+    item = next(items, None)
+    with ThreadPoolExecutor(1) as reader:
+        while item is not None:
+            following = reader.submit(lambda: next(items, None))
+            yield item
+            item = following.result()
+
+
+def _caption_batch(pipeline: Pipeline, events: Sequence[_Event[Window]]) -> list[_Event[Captioned]]:
+    """Add its candidates to each window among the events. A window that fails becomes its recording's error."""
+    sounding = {
+        place: item for place, (_, item) in enumerate(events) if isinstance(item, Window) and not item.is_silent
+    }
+    try:
+        found = dict(zip(sounding, pipeline(list(sounding.values())), strict=True))
+    except AacError as error:
+        if len(events) == 1:
+            return [(events[0][0], AacError(f"{sounding[0].name}: {error}"))]
+        return [result for event in events for result in _caption_batch(pipeline, [event])]  # to find which one fails
+    results: list[_Event[Captioned]] = []
+    for place, (number, item) in enumerate(events):
+        if isinstance(item, Window):
+            hypotheses = found.get(place, [Hypothesis("", 0.0, 0.0, count=0)])
+            results.append((number, (item, _as_captions(hypotheses, item.start, item.end))))
+        else:
+            results.append((number, item))
+    return results
+
+
+def _until_end(events: Iterable[_Event[Captioned]]) -> Iterator[Captioned]:
+    """Yield one recording's captioned windows up to its end, or raise its error."""
+    for _, item in events:
+        if isinstance(item, AacError):
+            raise item
+        if item is None:
+            return
+        yield item
+
+
+def _as_captions(hypotheses: Iterable[Hypothesis], start: float, end: float) -> list[Caption]:
+    """Return the hypotheses as captions of the audio from `start` to `end`."""
+    return [Caption(**asdict(hypothesis) | {"start": start, "end": end}) for hypothesis in hypotheses]
+
+
+def _pooled(lists: Sequence[Sequence[Hypothesis]]) -> list[Hypothesis]:
+    """Choose the candidates to score against a whole recording, from the ranked lists of its windows.
+
+    They are the best of each window, then the second best, and so on. Among equals, the most typical come first.
+    """
+    counts, ranks = Counter[str](), dict[str, int]()
+    for rank, hypothesis in itertools.chain.from_iterable(map(enumerate, lists)):
+        counts[hypothesis.text] += hypothesis.count
+        ranks[hypothesis.text] = min(rank, ranks.get(hypothesis.text, rank))
+    consensus = dict(zip(counts, consensus_scores(list(counts), list(counts.values())), strict=True))
+    texts = sorted(counts, key=lambda text: (ranks[text], -consensus[text]))[:_POOL_SIZE]
+    return [Hypothesis(text, 0.0, 0.0, count=counts[text]) for text in texts]
+
+
+def _without_silence(windows: Iterable[Window], spans: list[tuple[float, float]]) -> Iterator[Window]:
+    """Yield the windows that are not silent, or the last one if all are. `spans` receives the times of all."""
+    has_sound = False
+    for window in windows:
+        spans.append((window.start, window.end))
+        if not window.is_silent:
+            has_sound = True
+            yield window
+    if not has_sound:
+        yield window
 
 
 def _agreed_settings(members: Sequence[TrainedModel], ignored: Collection[str]) -> Conf:
@@ -217,30 +441,8 @@ def _common_values(confs: Sequence[Conf], prefix: str = "") -> Conf:
     return common
 
 
-def _caption_by_length(pipeline: Pipeline, windows: Sequence[Window]) -> list[list[Caption]]:
-    order, found = (
-        sorted(range(len(windows)), key=lambda i: windows[i].end - windows[i].start),
-        dict[int, list[Caption]](),
-    )
-    for group in itertools.batched(order, pipeline.config.clips_at_once(pipeline.device)):
-        found.update(zip(group, _caption(pipeline, [windows[index] for index in group]), strict=True))
-    return [nbest for _, nbest in sorted(found.items())]
-
-
-def _caption(pipeline: Pipeline, windows: Sequence[Window]) -> list[list[Caption]]:
-    try:
-        lists = pipeline(windows)
-    except AacError as error:
-        if len(windows) > 1:  # one at a time, to name the one at fault
-            return [_caption(pipeline, [window])[0] for window in windows]
-        raise AacError(f"{windows[0].name}: {error}") from error
-    return [
-        [Caption(**asdict(candidate), start=window.start, end=window.end) for candidate in candidates]
-        for window, candidates in zip(windows, lists, strict=True)
-    ]
-
-
 def _normalized(captions: Sequence[str]) -> list[str]:
+    """Return a user's captions in lower case and without punctuation, or refuse them if they are not captions."""
     if not isinstance(captions, list | tuple) or not all(isinstance(caption, str) for caption in captions):
         raise AacError("the captions must be a list of texts")
     for caption in captions:
@@ -250,6 +452,6 @@ def _normalized(captions: Sequence[str]) -> list[str]:
 
 
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """The members' vectors (..., E) end to end, scaled so that a product is the mean of the members' cosines."""
+    """Join the members' vectors (..., E) end to end, scaled so that a product is the mean of the members' cosines."""
     units = [part / np.maximum(np.linalg.norm(part, axis=-1, keepdims=True), 1e-12) for part in parts]
     return (np.concatenate(units, axis=-1) / len(parts) ** 0.5).astype(np.float32)

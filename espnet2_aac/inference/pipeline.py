@@ -1,17 +1,19 @@
-"""Inference, for the recipe and the Python API alike: encode, search, score, rank.
-
-Each part is loaded when it is first needed, and nothing is kept from one call to the next. Once `load` has been
-called, threads can share a pipeline.
-"""
+"""The steps of inference, which the recipe and the Python API share: encode, search, score and rank."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+import gc
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from espnet2_aac.audio.clips import Wave, wave_digest
+from espnet2_aac.audio.windows import Window
 from espnet2_aac.config.inference import InferenceConfig
 from espnet2_aac.decode import SCORERS
 from espnet2_aac.decode.hypothesis import Hypothesis, NBest
@@ -28,12 +30,33 @@ if TYPE_CHECKING:
     from espnet2_aac.model_io.trained import TrainedModel
 
 
-class Sound(Protocol):
-    def at(self, sample_rate: int) -> Wave: ...
+logger = logging.getLogger(__name__)
+
+_WINDOWS_SCORED_AT_ONCE = 16  # the embedder reads a caption once for all of them
+_OUT_OF_MEMORY = re.compile("out of memory|_STATUS_ALLOC_FAILED")  # PyTorch's and CUDA's words, and cuBLAS's
+
+
+@dataclass
+class _Resources:
+    """The reranking models that a pipeline has loaded, and the limits that the device's memory has forced on it."""
+
+    batch_size: int
+    reranking_device: str
+    scorers: dict[str, Any] = field(default_factory=dict)
+    detectors: dict[bool, IsFluent | None] = field(default_factory=dict)  # by whether one is wanted
 
 
 class Pipeline:
-    """Of one model, or of an ensemble's members."""
+    """Captions audio with one model or an ensemble: encode, search, score, rank.
+
+    Each model is loaded when it is first needed. Once `load` has been called, threads can share the pipeline.
+
+    Args:
+        cards: the description of each member of the ensemble, or of the one model.
+        load: a function that loads those members.
+        config: the decoding settings.
+        device: where the models run.
+    """
 
     def __init__(
         self,
@@ -43,84 +66,97 @@ class Pipeline:
         device: str,
     ) -> None:
         self.cards, self._load, self.config, self.device = cards, load, config, device
-        self._scorers: dict[str, Any] = {}
-        self._detectors: dict[bool, IsFluent | None] = {}
+        self._resources = _Resources(config.clips_at_once(device), device)
 
     @property
     def sample_rate(self) -> int:
-        """At which a clip's audio seeds its samples."""
+        """The sample rate at which a clip's audio seeds its sampling: the lowest of the members'."""
         return min(card.encoder.sample_rate for card in self.cards)
 
     @cached_property
     def members(self) -> Sequence["TrainedModel"]:
+        """The captioning models, loaded and on the device."""
         return [member.to(self.device) for member in self._load()]
 
     @cached_property
     def arithmetic(self) -> "Arithmetic":
+        """The context in which the models compute at the configured precision."""
         from espnet2_aac.model.precision import Arithmetic
 
         return Arithmetic(self.config.precision, self.device)
 
     @property
     def is_fluent(self) -> IsFluent | None:
-        if (wanted := self.config.uses_detector) not in self._detectors:
-            self._detectors[wanted] = load_detector(self.config, self.device)
-        return self._detectors[wanted]
+        """The fluency detector, or None if the settings use none."""
+        detectors, wanted = self._resources.detectors, self.config.uses_detector
+        if wanted not in detectors:
+            detectors[wanted] = load_detector(self.config, self._resources.reranking_device)
+        return detectors[wanted]
 
-    def searching(self, config: InferenceConfig) -> "Pipeline":
-        """With another search or other weights. The two share what either loads."""
+    def with_config(self, config: InferenceConfig) -> "Pipeline":
+        """Return a pipeline with other decoding settings, which shares this one's models."""
         other = copy.copy(self)
         other.config = config
         return other
 
     def load(self) -> None:
-        """Every part, now."""
-        for name in self.config.scorers:
-            self._scorer(name)
-        _ = self.arithmetic, self.is_fluent, self.members
+        """Load all models now, so that threads can share the pipeline."""
+        self._within_memory(
+            lambda: (self.arithmetic, self.members, self.is_fluent, *map(self._scorer, self.config.scorers))
+        )
 
-    def __call__(self, sounds: Sequence[Sound]) -> list[list[Hypothesis]]:
-        """Each sound's candidates, best first."""
-        waves_at = cache(lambda rate: [sound.at(rate) for sound in sounds])
-        encoders = {member.card.encoder.digest: member for member in self.members}  # equal ones run once
-        tokens = {key: self.encode(member, waves_at) for key, member in encoders.items()}
-        features = [tokens[member.card.encoder.digest] for member in self.members]
-        lists = self.search(features, [wave_digest(wave) for wave in waves_at(self.sample_rate)])
-        clips = [Candidates(n.hypotheses, n.audio_embedding, s.at) for n, s in zip(lists, sounds, strict=True)]
-        scores = {name: self.score(name, clips) for name in self.config.scorers}
-        return self.rank(with_scores([clip.hypotheses for clip in clips], scores), self.config.rerank_conf)
+    def __call__(self, windows: Sequence[Window]) -> list[list[Hypothesis]]:
+        """Return each window's candidates, best first. Windows of like length are decoded together."""
+        waiting, found = sorted(range(len(windows)), key=lambda index: windows[index].seconds), {}
+        while waiting:
+            batch, waiting = waiting[: self._resources.batch_size], waiting[self._resources.batch_size :]
+            lists = self._within_memory(partial(self._caption, [windows[index] for index in batch]), len(batch))
+            if lists is None:
+                waiting = batch + waiting
+            else:
+                found.update(zip(batch, lists, strict=True))
+        return [found[index] for index in range(len(windows))]
 
-    def given(self, sound: Sound, texts: Sequence[str]) -> list[Hypothesis]:
-        """Normalised captions as candidates, in their order."""
-        from espnet2_aac.decode.search import force
+    def score_given(self, windows: Iterable[Window], hypotheses: Sequence[Hypothesis]) -> list[Hypothesis]:
+        """Score given captions against a recording: each scorer's mean over the windows, weighted by their lengths.
 
-        features = self._features(sound)
-        targets = [self.members[0].tokenizer.encode(text) for text in texts]
-        with self.arithmetic:
-            log_probs, embedding = force([member.model for member in self.members], features, targets)
-        clip = Candidates([Hypothesis(t, p, p) for t, p in zip(texts, log_probs, strict=True)], embedding, sound.at)
-        [scored] = with_scores([clip.hypotheses], {name: self.score(name, [clip]) for name in self.config.scorers})
-        return [self.rank([[hypothesis]], self.config.rerank_conf)[0][0] for hypothesis in scored]
+        The captions keep their order. Only `rank` then computes the combined score.
+        """
+        totals: dict[str, Any] = dict.fromkeys(self.config.scorers, 0.0)
+        seconds = 0.0
+        for batch in itertools.batched(windows, _WINDOWS_SCORED_AT_ONCE):
+            clips = [self._within_memory(partial(self._force, window, hypotheses)) for window in batch]
+            lengths = np.array([window.seconds for window in batch])
+            seconds += lengths.sum()
+            for name in totals:
+                totals[name] += lengths @ self._within_memory(partial(self.score, name, clips))
+        means = {name: (total / seconds).tolist() for name, total in totals.items()}
+        forced = [replace(h, log_prob=mean, score=mean) for h, mean in zip(hypotheses, means["decoder"], strict=True)]
+        return with_scores([forced], {name: [values] for name, values in means.items()})[0]
 
-    def embed_audio(self, sound: Sound) -> list[np.ndarray]:
-        """Each member's embedding (E,)."""
+    def embed_audio(self, window: Window) -> list[np.ndarray]:
+        """Return each member's embedding (E,) of a window."""
         from espnet2_aac.decode.search import audio_embedding
 
-        features = self._features(sound)
-        with self.arithmetic:
-            return [audio_embedding(member.model, own) for member, own in zip(self.members, features, strict=True)]
+        def embed(member: "TrainedModel") -> np.ndarray:
+            features = self._features(member, window)
+            with self.arithmetic:
+                return audio_embedding(member.model, features)
+
+        return [self._within_memory(partial(embed, member)) for member in self.members]
 
     def embed_text(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Each member's embeddings (N, E)."""
-        return self._scorer("encoder").embed(texts)
+        """Return each member's embeddings (N, E) of the texts."""
+        return self._within_memory(lambda: self._scorer("encoder").embed(texts))
 
     def encode(self, member: "TrainedModel", waves_at: Callable[[int], Sequence[Wave]]) -> list["Tensor"]:
+        """Run a member's audio encoder, and return each clip's tokens (P, D). `waves_at` gives the clips at a rate."""
         from espnet2_aac.encoders.streams import encode_sounds
 
         return list(encode_sounds(member.encoder, waves_at, self.device, self.arithmetic))
 
     def search(self, features: Sequence[Sequence["Tensor"]], audio_digests: Sequence[str]) -> list[NBest]:
-        """`features` holds, for each member, the tokens (P, D) of each clip."""
+        """Sample or beam-search each clip's candidates. `features` holds each clip's tokens (P, D), by member."""
         from espnet2_aac.decode.search import search
 
         models, detokenize = [member.model for member in self.members], self.members[0].tokenizer.decode
@@ -129,7 +165,7 @@ class Pipeline:
             return search(models, detokenize, features, audio_digests, self.config)
 
     def score(self, name: str, clips: Sequence[Candidates]) -> list[list[float]]:
-        """One scorer's values."""
+        """Return the values that the scorer `name` gives to each clip's candidates."""
         scorer = self._scorer(name)
         found = scorer.batch(clips) if hasattr(scorer, "batch") else [scorer(clip) for clip in clips]
         try:
@@ -142,22 +178,76 @@ class Pipeline:
         return values
 
     def rank(self, lists: Sequence[Sequence[Hypothesis]], weights: Mapping[str, float]) -> list[list[Hypothesis]]:
-        """Beam search is neither reranked nor filtered."""
+        """Sort each list by its weighted scores, and put the best fluent caption first. Beam search keeps its order."""
         if self.config.method == "beam":
             return [list(hypotheses) for hypotheses in lists]
         return rerank(lists, weights, self.is_fluent)
 
-    def _features(self, sound: Sound) -> list["Tensor"]:
-        return [self.encode(member, lambda rate: [sound.at(rate)])[0].to(self.device) for member in self.members]
+    def _caption(self, windows: Sequence[Window]) -> list[list[Hypothesis]]:
+        """Run every step on one batch of windows."""
+        waves_at = cache(lambda rate: [window.at(rate) for window in windows])
+        encoders = {member.card.encoder.digest: member for member in self.members}  # equal ones run once
+        tokens = {key: self.encode(member, waves_at) for key, member in encoders.items()}
+        features = [tokens[member.card.encoder.digest] for member in self.members]
+        lists = self.search(features, [wave_digest(wave) for wave in waves_at(self.sample_rate)])
+        clips = [Candidates(n.hypotheses, n.audio_embedding, w.at) for n, w in zip(lists, windows, strict=True)]
+        scores = {name: self.score(name, clips) for name in self.config.scorers}
+        return self.rank(with_scores([clip.hypotheses for clip in clips], scores), self.config.rerank_conf)
+
+    def _force(self, window: Window, hypotheses: Sequence[Hypothesis]) -> Candidates:
+        """Return given captions as a window's candidates, each with the log-probability that the decoder gives it."""
+        from espnet2_aac.decode.search import force
+
+        features = [self._features(member, window) for member in self.members]
+        targets = [self.members[0].tokenizer.encode(hypothesis.text) for hypothesis in hypotheses]
+        with self.arithmetic:
+            log_probs, embedding = force([member.model for member in self.members], features, targets)
+        forced = [replace(h, log_prob=value, score=value) for h, value in zip(hypotheses, log_probs, strict=True)]
+        return Candidates(forced, embedding, window.at)
+
+    def _features(self, member: "TrainedModel", window: Window) -> "Tensor":
+        """Return the tokens (P, D) that a member's audio encoder gives for one window."""
+        return self.encode(member, lambda rate: [window.at(rate)])[0].to(self.device)
 
     def _scorer(self, name: str) -> Any:
-        if name not in self._scorers:
+        """Return the scorer of this name, which is loaded on first use."""
+        scorers, device = self._resources.scorers, self._resources.reranking_device
+        if name not in scorers:
             with naming_packages(self.cards):
-                self._scorers[name] = self._load_scorer(name)
-        return self._scorers[name]
+                if SCORERS.target(name) == SCORERS.built_in["encoder"]:
+                    cards = [reranking_embedder(card.embedder, self.config.embedder) for card in self.cards]
+                    embedders = [(load_embedder(card, device, self.config.precision), card.size) for card in cards]
+                    scorers[name] = EncoderScore(embedders)
+                else:
+                    scorers[name] = load_scorer(name, self.config.scorers_conf.get(name, {}), device)
+        return scorers[name]
 
-    def _load_scorer(self, name: str) -> Any:
-        if SCORERS.target(name) != SCORERS.built_in["encoder"]:
-            return load_scorer(name, self.config.scorers_conf.get(name, {}), self.device)
-        cards = [reranking_embedder(card.embedder, self.config.embedder) for card in self.cards]
-        return EncoderScore([(load_embedder(card, self.device, self.config.precision), card.size) for card in cards])
+    def _within_memory(self, compute: Callable[[], Any], batch_size: int = 1) -> Any:
+        """Return the result of `compute`, and use less of the device's memory from now on if that runs out.
+
+        The first remedy halves the batch. Then the result is None, and the caller tries again with a smaller one.
+        The second moves the reranking models to the CPU.
+
+        Raises:
+            AacError: if the memory runs out even so.
+        """
+        resources = self._resources
+        while True:
+            device = resources.reranking_device
+            try:
+                return compute()
+            except (RuntimeError, AacError) as error:
+                if self.device == "cpu" or not _OUT_OF_MEMORY.search(f"{error} {error.__cause__}"):
+                    raise
+            # Only here, outside the handler, has the traceback let go of its tensors.
+            if batch_size > 1:
+                resources.batch_size = batch_size // 2
+                return None
+            if device == "cpu":
+                raise AacError(
+                    f"{self.device} has too little free memory, even for one window at a time. Use the CPU with "
+                    "--device cpu, or a shorter --window (in Python: device='cpu', or window=SECONDS)"
+                )
+            logger.info("%s is short of memory, so the embedder and the other reranking models run on the CPU", device)
+            resources.reranking_device, resources.scorers, resources.detectors = "cpu", {}, {}
+            gc.collect()

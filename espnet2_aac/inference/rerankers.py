@@ -1,4 +1,4 @@
-"""The models that reranking calls, as a stored model and the decoding settings name them."""
+"""Loads the models that reranking calls: the caption embedder, plug-in scorers and the fluency detector."""
 
 import logging
 import threading
@@ -19,9 +19,17 @@ from espnet2_aac.text_models.fluency import FluencyDetector, detector_path
 
 logger = logging.getLogger(__name__)
 
+_IN_USE: WeakValueDictionary[str, "_Locked"] = WeakValueDictionary()
+
 
 def reranking_embedder(card: EmbedderCard | None, override: str | None) -> EmbedderCard:
-    """`card` is the embedder that the model was trained with. Another copy of it keeps its other settings."""
+    """Describe the embedder to rerank with: that of `card`, which trained the model, or else the user's `override`.
+
+    An override that names another copy of the same embedder keeps its other settings.
+
+    Raises:
+        AacError: if the model was trained without an embedder.
+    """
     if card is None:
         raise AacError(NO_EMBEDDING_HEAD)
     if override is None:
@@ -33,6 +41,7 @@ def reranking_embedder(card: EmbedderCard | None, override: str | None) -> Embed
 
 
 def reranking_embedders(members: Sequence[Member], override: str | None) -> list[EmbedderCard]:
+    """Return `reranking_embedder` for each member, and refuse one `override` for members whose embedders differ."""
     if len(members) > 1:
         if lacking := [member.name for member in members if member.card.embedder is None]:
             raise AacError(f"{lacking[0]}: {NO_EMBEDDING_HEAD}")
@@ -45,29 +54,32 @@ def reranking_embedders(members: Sequence[Member], override: str | None) -> list
 
 
 def load_embedder(card: EmbedderCard, device: str, precision: str) -> Embedder:
+    """Load the embedder that `card` describes, or share a copy that is in use already."""
     if card.local_files:
         raise AacError(f"the model's embedder was a local folder ({card.conf}); give --embedder {card.name}=FOLDER")
-    return _shared(
+    return _load_once(
         lambda: EMBEDDERS.build(card.name, card.conf, device), device, precision, card.name, signature(card.conf)
     )
 
 
 def load_scorer(name: str, conf: Conf, device: str) -> Any:
-    return _OneAtATime(SCORERS.build(name, conf, device))
+    """Build the scorer of this name with its settings, so that threads can share it."""
+    return _Locked(SCORERS.build(name, conf, device))
 
 
 def load_detector(config: InferenceConfig, device: str) -> FluencyDetector | None:
+    """Load the fluency detector, or return None if the decoding settings use none."""
     if not config.uses_detector:
         return None
     try:
         name = config.fluency_detector
-        return _shared(lambda: FluencyDetector(name, device), device, config.precision, detector_path(name))
+        return _load_once(lambda: FluencyDetector(name, device), device, config.precision, detector_path(name))
     except AacError as error:
         raise AacError(f"{error}; or do without: --no-fluency, or 'fluency: false' in a decoding config") from error
 
 
-class _OneAtATime:
-    """Threads take turns: a plug-in need not be safe for them, and transformers' tokenizers are not."""
+class _Locked:
+    """Lets one thread at a time call a model, since plug-ins and transformers' tokenizers may not be thread-safe."""
 
     def __init__(self, model: Any) -> None:
         self._model, self._lock = model, threading.Lock()
@@ -82,13 +94,13 @@ class _OneAtATime:
             return function(argument)
 
 
-_IN_USE: WeakValueDictionary[str, _OneAtATime] = WeakValueDictionary()
+def _load_once(load: Callable[[], Any], device: str, precision: str, *identity: object) -> Any:
+    """Return the model in use that has this `identity`, or else `load` it.
 
-
-def _shared(load: Callable[[], Any], device: str, precision: str, *identity: object) -> Any:
-    """Ensembles and the ablation rerank for several models at once, and one copy of INSTRUCTOR-XL takes 5 GB."""
+    Ensembles and the ablation rerank for several models at once, and one copy of INSTRUCTOR-XL takes 5 GB.
+    """
     from espnet2_aac.model.precision import Arithmetic
 
     if (loaded := _IN_USE.get(key := digest(device, precision, *identity))) is None:
-        _IN_USE[key] = loaded = _OneAtATime(Arithmetic(precision, device, packs=False).wrap(load()))
+        _IN_USE[key] = loaded = _Locked(Arithmetic(precision, device, packs=False).wrap(load()))
     return loaded

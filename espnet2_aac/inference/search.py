@@ -1,36 +1,52 @@
-"""Audio embeddings from earlier searches. An entry is named after its model and its samples, so none can be stale."""
+"""Finds the windows of audio that a description fits, with their embeddings cached from one search to the next."""
 
-import logging
-import os
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 
 from espnet2_aac.audio.clips import wave_digest
 from espnet2_aac.audio.windows import Window
-from espnet2_aac.cache.keys import digest
-from espnet2_aac.data import formats
+from espnet2_aac.cache.entries import cached_record, user_cache
+from espnet2_aac.cache.keys import code_digest, digest, file_digest
+from espnet2_aac.config.model import RELEASE_FILES
+from espnet2_aac.encoders import ENCODERS
+from espnet2_aac.inference.captioner import Captioner
+from espnet2_aac.model_io.card import CARD_FILE, parse_card
+from espnet2_aac.model_io.files import locate_model, readers
 
-logger = logging.getLogger(__name__)
+
+class Search:
+    """Compares windows of audio with one description.
+
+    Args:
+        captioner: the model that embeds audio and text.
+        model_key: the `embeddings_key` of that model, under which its embeddings of audio are cached.
+        query: the description.
+    """
+
+    def __init__(self, captioner: Captioner, model_key: str, query: str) -> None:
+        self._captioner, self._model_key = captioner, model_key
+        [self._query] = captioner.embed_text([query])
+
+    def similarity(self, window: Window) -> float:
+        """Return the cosine of the description's and the window's embeddings."""
+        key = digest(self._model_key, wave_digest(window.wave), window.sample_rate)
+        path = user_cache("search") / self._model_key / f"{key}.json"
+        record = cached_record(
+            "search_cache", path, key, lambda: {"embedding": self._captioner.embed_audio([window])[0].tolist()}
+        )
+        return float(self._query @ np.array(record["embedding"], np.float32))
 
 
-class SearchCache:
-    def __init__(self, model_identity: str, embed: Callable[[Window], np.ndarray]) -> None:
-        root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._folder, self._embed, self._is_writable = Path(root, "espnet2_aac", "search", model_identity), embed, True
+def embeddings_key(sources: Sequence[str], precision: str | None) -> str:
+    """Return a digest of all that decides a model's embeddings: its weights, its encoder and the precision."""
 
-    def embedding(self, window: Window) -> np.ndarray:
-        key = digest(self._folder.name, wave_digest(window.wave), window.sample_rate)
-        path = self._folder / f"{key}.json"
-        stored = formats.load_if_whole("search_cache", path) if os.path.isfile(path) else None
-        if stored is not None and stored["key"] == key:
-            return np.array(stored["embedding"], np.float32)
-        embedding = self._embed(window)
-        try:
-            if self._is_writable:
-                formats.save_lines("search_cache", path, [{"key": key, "embedding": embedding.tolist()}])
-        except OSError as error:
-            self._is_writable = False
-            logger.warning("%s: %s, so the next search encodes again. Set XDG_CACHE_HOME", self._folder, error.strerror)
-        return embedding
+    parts: list[object] = [precision]
+    for path in map(locate_model, sources):
+        parts.append(file_digest(path))
+        if path.name == RELEASE_FILES[1]:
+            parts.append(file_digest(path.with_name(RELEASE_FILES[0])))
+        else:
+            cards = [parse_card(*read(CARD_FILE)) for read in readers(path)]
+            parts += [(card, code_digest(ENCODERS, card.encoder.name)) for card in cards]
+    return digest(parts)

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 import soundfile
 
+from espnet2_aac import Captioner
 from espnet2_aac.errors import AacError
 from espnet2_aac.inference.pipeline import Pipeline
-from test.support.media import encode, sweep
+from test.support.media import dither, encode, sweep, write_video
 from test.support.subtitles import read_subtitles
 from test.support.tiny import ROOT, noise, write_noise
 
@@ -44,7 +45,7 @@ def loudness(monkeypatch):
 
     def call(self, sounds, *more, real=Pipeline.__call__, **named):
         levels = [sound.at(16000).std() for sound in sounds]
-        if max(levels) > 0.5:
+        if any(level > 0.5 for level in levels):
             raise AacError("it is too loud")
         lists = real(self, sounds, *more, **named)
         return [
@@ -63,8 +64,7 @@ def write_levels(path, *levels):
 def test_a_window_sets_the_length_of_each_line(tmp_path, cli, loudness):
     path = write_levels(tmp_path / "a.wav", 1, 0.1, 0)
     outcome = cli("caption", *MODEL, "--window", 1.2, path)
-    assert outcome.out == f"{path}\t0.0-1.0 s\tloud\n{path}\t1.0-2.0 s\tsoft\n{path}\t2.0-3.0 s\tsoft\n"
-    assert "a.wav: 1 of its 3 windows are digital silence, captioned as a sound" in outcome.err
+    assert outcome.out == f"{path}\t0.0-1.0 s\tloud\n{path}\t1.0-2.0 s\tsoft\n{path}\t2.0-3.0 s\t\n"
 
 
 @pytest.mark.parametrize("suffix", ["srt", "vtt"])
@@ -77,7 +77,51 @@ def test_subtitles_merge_equal_neighbours_and_leave_out_silence(tmp_path, cli, l
     silent = encode(tmp_path / "silent.opus", [np.zeros(96000, np.float32)])
     outcome = cli("caption", *options, "--output-dir", tmp_path / "out", silent, path)
     assert (tmp_path / f"out/a b.{suffix}").read_text() == printed.read_text() and not outcome.out
-    assert "-->" not in (tmp_path / f"out/silent.{suffix}").read_text() and "so it has no cue" in outcome.err
+    assert "-->" not in (tmp_path / f"out/silent.{suffix}").read_text() and "silent.opus: is silent" in outcome.err
+
+
+def test_subtitles_that_a_person_typed_or_edited_are_never_replaced(tmp_path, cli, monkeypatch):
+    words = "caption", *MODEL, "--format", "srt", "--output-dir", tmp_path, write_noise(tmp_path / "a.wav", 2)
+    cli(*words)
+    first = (subtitles := tmp_path / "a.srt").read_text()
+    cli(*words, "--window", 1, "--seed", 1)
+    subtitles.write_text(typed := first + "2\n00:00:02,000 --> 00:00:03,000\nmy own words\n")
+    monkeypatch.setattr(Pipeline, "load", None)  # so the refusal comes before the work
+    assert "a.srt: the file exists" in cli(*words, succeeds=False).err and subtitles.read_text() == typed
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [
+        ("lines", "s.wav\t\n"),
+        ("json", '{"file": "s.wav", "start": 0.0, "end": 1.0, "caption": "", "candidates": []}\n'),
+        ("csv", "file_name,caption_predicted\ns.wav,\n"),
+        ("kaldi", "s\n"),
+        ("srt", ""),
+    ],
+)
+def test_dithered_silence_gets_no_caption_in_any_format(tmp_path, cli, monkeypatch, form, expected):
+    monkeypatch.chdir(tmp_path)
+    soundfile.write("s.wav", dither(1), 16000)
+    assert cli("caption", *MODEL, "--format", form, "s.wav").out.replace("\r", "") == expected
+
+
+def test_the_chosen_track_is_captioned_at_the_times_that_a_player_shows(tmp_path, cli, loudness):
+    path = write_video(tmp_path / "a.mkv", {0: noise(2) / 10}, {6: noise(2)}, codec="pcm_s16le", default=1)
+    (printed := tmp_path / "a.srt").write_text(cli("caption", *MODEL, "--format", "srt", path).out)
+    assert read_subtitles(printed) == [(6, 8, "loud")]
+    assert cli("caption", *MODEL, path).out == f"{path}\t6.0-8.0 s\tloud\n"
+    assert cli("caption", *MODEL, path, "--track", 0).out == f"{path}\tsoft\n"
+    (tmp_path / "wav.scp").write_text(f"rec {path}\n")
+    (tmp_path / "segments").write_text("early rec 0 2\nlate rec 6 8\n")
+    assert cli("caption", *MODEL, "--format", "kaldi", tmp_path / "wav.scp").out == "early\nlate loud\n"
+
+
+def test_per_file_gives_a_long_file_one_row_under_its_name(tmp_path, cli):
+    path = write_levels(tmp_path / "a.wav", 0, 1, 0.1)
+    rows = cli("caption", *MODEL, "--format", "csv", "--window", 1, "--per-file", path).out.splitlines()
+    [best, *_] = Captioner.from_pretrained(MODEL[1], method="beam", allow_import=True)(path, window=1)
+    assert rows[1:] == [f"a.wav,{best.text}"] and best.text
 
 
 def test_a_failure_in_a_batch_is_that_of_its_own_file(tmp_path, cli, loudness):
@@ -107,7 +151,6 @@ def test_a_wav_scp_gives_its_ids_and_its_segments(tmp_path, cli, loudness):
     assert cli("caption", *MODEL, scp).out == "rec\tloud\n"
     outcome = cli("caption", *MODEL, scp, "--format", "csv", "--window", 2)
     assert outcome.out.splitlines()[1:] == ['"a b.wav#t=0.00,1.50",loud', '"a b.wav#t=1.50,3.00",loud']
-    assert outcome.err.count("rec: is longer than a window") == 1
     (tmp_path / "segments").write_text("s1 rec 0 1\ns2 rec 1 -1\n")
     expected = "s1 loud\ns2-0000000-0000100 soft\ns2-0000100-0000200 loud\n"
     assert cli("caption", *MODEL, scp, "--format", "kaldi", "--window", 1).out == expected

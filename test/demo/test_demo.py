@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,10 +21,12 @@ from selenium.common.exceptions import StaleElementReferenceException
 from selenium.webdriver import Keys
 from selenium.webdriver.support.ui import WebDriverWait
 
-from espnet2_aac import Captioner
+from espnet2_aac import AacError, Captioner
+from espnet2_aac.demo import views
+from espnet2_aac.demo.uploads import Upload, caption_upload, rate_caption
 from test.support import shell
 from test.support.browser import chromium
-from test.support.media import encode, sweep
+from test.support.media import encode, sweep, write_video
 from test.support.servers import serve
 from test.support.subtitles import read_subtitles
 from test.support.tiny import ROOT, noise, write_noise
@@ -83,6 +86,28 @@ def test_subtitles_over_http_have_no_cue_for_silence(server, tmp_path):
     silent, sounding = post(server, path, window=1).json()["windows"]
     (tmp_path / "a.vtt").write_text(post(server, path, window=1, format="vtt").text)
     assert silent["caption"] is None and read_subtitles(tmp_path / "a.vtt") == [(1, 2, sounding["caption"])]
+
+
+def test_the_route_gives_the_times_of_the_chosen_track(server, tmp_path):
+    path = write_video(tmp_path / "a.mkv", {0: noise(1)}, {6: noise(1)}, codec="pcm_s16le")
+    assert [(w["start"], w["end"]) for w in post(server, path, track=1).json()["windows"]] == [(6, 7)]
+
+
+def test_the_page_plays_and_lists_late_sound_at_its_time(captioner, tmp_path):
+    upload = Upload(write_video(tmp_path / "a.mkv", {6: noise(1)}, codec="pcm_s16le"), "late.mkv", None)
+    with closing(views.Preview(tmp_path / "mono.flac")) as preview:
+        timeline = caption_upload(captioner, upload, preview.add)
+    played = soundfile.read(preview.path)[0]
+    assert not played[:96000].any() and played[96000:] == pytest.approx(noise(1), abs=1e-4)
+    html = views.render_result(timeline, "mono.flac", preview.spectrogram())
+    assert re.findall(r"<time>(.*?)</time>\s*<span[^>]*>(.*?)<", html) == [
+        ("0:00–0:06", "silence"),
+        ("0:06–0:07", (best := captioner(upload.path)[0]).text),
+    ]
+    rated = rate_caption(captioner, upload, part := timeline.part_at(6.5), MARKUP)
+    assert rated[1].text == best.text and "<img" not in views.render_rating(MARKUP, rated, part, is_whole=False)
+    with pytest.raises(AacError, match="late.mkv: has no sound where the player stands"):
+        rate_caption(captioner, upload, timeline.part_at(1), "rain")
 
 
 def test_callers_at_once_get_only_their_own_warnings(server, tmp_path):
@@ -189,13 +214,13 @@ def test_the_page_in_a_browser(server, captioner, tmp_path):
         shell.wait_until(lambda: first.player("duration") == 1, 30)
 
         second.find("#result", "long.m4a · 0:24")
-        second.find(".timeline button", "digital silence").click()
-        assert second.find("#result h2").text == "Digital silence" and 8 < second.player("currentTime") < 12
+        second.find(".timeline button", "silence").click()
+        assert second.find("#result h2").text == "Silence" and 8 < second.player("currentTime") < 12
         for suffix in "srt", "vtt":
             offered = second.find(f"a[download='long.{suffix}']").get_property("href").partition(",")[2]
             assert base64.b64decode(offered).decode() == post(server, long, window=3, format=suffix).text != ""
         second.type("#typed input", "a tone")
-        second.find("#rating", "This is digital silence")
+        second.find("#rating", "This is silence")
 
         first.type("#typed input", MARKUP)  # her own clip is rated, although the other came later
         [rated] = captioner.score(clip, [MARKUP])

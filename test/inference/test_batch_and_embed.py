@@ -6,7 +6,6 @@ import soundfile
 
 from espnet2_aac import AacError, Captioner
 from espnet2_aac.audio.windows import audio_windows
-from espnet2_aac.inference.batches import caption_each
 from test.support.tiny import noise, write_noise
 
 
@@ -29,7 +28,7 @@ def test_a_batch_gives_what_single_calls_give(captioner, tmp_path):
 def test_a_long_recording_is_read_at_most_two_batches_ahead(captioner):
     read = []
     windows = (read.append(window) or window for window in audio_windows(noise(13), 0.5, 16000))
-    waiting = [len(read) - done for done, _ in enumerate(next(caption_each(captioner, [windows])))]
+    waiting = [len(read) - done for done, _ in enumerate(next(captioner.caption_each([windows], read_ahead=True)))]
     assert len(waiting) == 26 and max(waiting) <= 2 * 4
 
 
@@ -57,7 +56,13 @@ def test_options_hold_for_one_call(captioner, finished):
     assert captioner.batch([clip], 16000, method="beam", beams=2)[0] == captioner(clip, 16000, method="beam", beams=2)
     assert all(c.score == c.log_prob for c in captioner(clip, 16000, rerank_conf={"decoder": 1, "encoder": 0}))
     assert captioner(clip, 16000, seed=5) != before == captioner(clip, 16000)
-    for options, message in ({"beams": 2}, "no option of the method sample"), ({"temperature": 0}, "temperature"):
+    for options, message in [
+        ({"beams": 2}, "no option of the method sample"),
+        ({"temperature": 0}, "temperature"),
+        ({"method": "beam", "rerank_conf": {"encoder": 1}}, "'rerank_conf' is no option of the method beam"),
+        ({"window": 1e4}, "over this model's limit"),
+        ({"track": 1}, "samples have no audio track 1"),
+    ]:
         with pytest.raises(AacError, match=message):
             captioner(clip, 16000, **options)
 

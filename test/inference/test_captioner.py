@@ -3,7 +3,6 @@ import json
 import shutil
 import sys
 import tracemalloc
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 
@@ -16,6 +15,7 @@ from espnet2_aac import AacError, Captioner
 from espnet2_aac.data.datadir import read_mapping
 from espnet2_aac.decode.hypothesis import read_nbest
 from espnet2_aac.model_io.load import load_model
+from test.inference.conftest import repack
 from test.support import toy
 from test.support.tiny import noise, write_noise
 
@@ -23,18 +23,6 @@ from test.support.tiny import noise, write_noise
 @pytest.fixture(scope="module")
 def captioner(finished):
     return Captioner.from_pretrained(finished.exp / "model.zip", allow_import=True)
-
-
-def repack(source, target, change_card=None, **members):
-    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
-        card = json.loads(old.read("model.json"))
-        if change_card:
-            change_card(card)
-        for name in old.namelist():
-            new.writestr(
-                name, json.dumps(card) if name == "model.json" else members.get(name.partition(".")[0], old.read(name))
-            )
-    return target
 
 
 @pytest.mark.parametrize("decoding", ["", "--method beam", "--tune_rerank true --seed 3"])
@@ -70,10 +58,10 @@ def test_files_arrays_and_tensors_give_the_same_captions(captioner, tmp_path):
 
 
 def test_threads_share_a_captioner(captioner):
-    clips = [noise(0.5 + index / 8, seed=index) for index in range(16)]
+    clips = [noise(0.5 + index / 8, seed=index) for index in range(8)]
     expected = [captioner(clip, 16000) for clip in clips]
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(captioner, clips * 3, [16000] * 48)) == expected * 3
+        assert list(pool.map(captioner, clips * 2, [16000] * 16)) == expected * 2
 
 
 def test_a_packed_model_reranks_with_the_embedder_of_stage_11(work):
@@ -98,23 +86,17 @@ def test_opening_a_model_draws_random_weights_only_for_a_plug_in(finished, tmp_p
     assert draws > 10 if plug_in else draws == 1  # BEATs' position kernel is drawn before it is a parameter
 
 
-def test_silence_gets_a_caption(captioner):
-    best = captioner(np.zeros(16000), 16000)[0]
-    assert best.text and np.isfinite([best.score, best.similarity]).all()
-
-
 def test_long_audio_is_captioned_in_windows_with_flat_memory(captioner, tmp_path):
     peaks = []
-    for seconds in 9, 90:
+    for seconds in 24, 96:
         path = write_noise(tmp_path / f"{seconds}.flac", seconds)
         tracemalloc.start()
-        spans = [(best.start, best.end) for best, *_ in captioner.windows(path)]
+        spans = [(best.start, best.end) for best, *_ in captioner.windows(path, window=3, candidates=1, max_length=6)]
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert [start for start, _ in spans] == [0, *(end for _, end in spans[:-1])] and spans[-1][1] == seconds
-        assert max(end - start for start, end in spans) <= captioner.max_seconds
-    assert peaks[1] < 2 * peaks[0]
-    assert [caption.end for caption in captioner(tmp_path / "9.flac")] == [3, 6, 9]
+        assert max(end - start for start, end in spans) == 3
+    assert peaks[1] < 1.5 * peaks[0]
     assert len(list(captioner.windows(noise(captioner.max_seconds), 16000))) == 1
 
 

@@ -1,7 +1,6 @@
 import json
 import zipfile
 
-import numpy as np
 import pytest
 
 from espnet2_aac import AacError, Captioner
@@ -9,7 +8,7 @@ from espnet2_aac.decode.hypothesis import read_nbest
 from espnet2_aac.model_io.load import load_model
 from espnet2_aac.recipe.experiment import PLAN_FILE
 from espnet2_aac.recipe.submitting import submit
-from test.inference.test_captioner import repack
+from test.inference.conftest import repack
 from test.support.tiny import noise
 
 BRIEF = {"finetune_args": "--max_epoch 1", "mixup_source": "none"}
@@ -124,5 +123,5 @@ def test_settings_in_which_packed_members_differ_are_the_papers(trained, tmp_pat
     packed = trained.exp / "model.zip"
     beam = repack(packed, tmp_path / "beam.zip", lambda card: card["inference"].update(method="beam"))
     first, second = (Captioner.from_pretrained(pair, allow_import=True) for pair in ([packed, beam], [beam, packed]))
-    assert first(np.zeros(16000), 16000) == second(np.zeros(16000), 16000)
+    assert first(noise(2), 16000) == second(noise(2), 16000)
     assert sum(c.count for c in first(noise(1), 16000)) == 8 and "differ in 'method'" in caplog.text

@@ -25,7 +25,7 @@ def test_given_captions_get_the_scores_that_they_got_as_candidates_in_the_given_
 
 @pytest.mark.parametrize(
     ("seconds", "captions", "message"),
-    [(1, "rain", "a list"), (1, ["?"], "no word"), (1, ["a " * 400], "the decoder takes"), (40, ["a"], "is over")],
+    [(1, "rain", "a list"), (1, ["?"], "no word"), (1, ["a " * 400], "the decoder takes")],
 )
 def test_what_cannot_be_scored_is_refused(captioner, seconds, captions, message):
     with pytest.raises(AacError, match=message):

@@ -2,10 +2,12 @@ import json
 
 import numpy as np
 import pytest
+import soundfile
 
 from espnet2_aac import Captioner
 from espnet2_aac.recipe.results import write_results
 from espnet2_aac.recipe.scoring import retrieval_figures
+from test.support.media import dither, sweep, write_video
 from test.support.tiny import write_noise
 
 
@@ -32,6 +34,13 @@ def test_search_ranks_by_similarity_and_encodes_only_what_is_new(finished, tmp_p
     assert search("pretrain") != hits and len(encoded) == 4
     write_noise(files[0], seed=9), (tmp_path / "audio/empty.wav").touch()
     assert len(search(succeeds=False)) == 4 and len(encoded) == 1
+
+
+def test_hits_have_their_true_times_and_silence_is_none(finished, tmp_path, cli):
+    late = write_video(tmp_path / "late.mp4", {6: sweep(2, 16000)})
+    soundfile.write(tmp_path / "silence.wav", dither(1), 16000)
+    [hit] = cli("search", "a tone", tmp_path, "--model", finished.exp / "model.zip", "--allow-import").out.splitlines()
+    assert hit.split("\t")[1:] == [str(late), "5.9-8.0 s"]
 
 
 def test_retrieval_figures_by_hand():

@@ -85,10 +85,12 @@ def write_video(path, *tracks, codec="aac", rate=16000, clock=0, default=None):
         packets += video.encode(None)
         for stream, waves in zip(streams, tracks, strict=True):
             # Encoders count samples, so the packets are moved to their times afterwards.
-            frame = av.AudioFrame.from_ndarray(np.concatenate(list(waves.values()))[None], "flt", "mono")
-            frame.sample_rate, frame.pts = rate, 0
-            counted = np.cumsum([0, *map(len, waves.values())])[:-1]
-            for packet in *stream.encode(frame), *stream.encode(None):
+            counted, encoded = np.cumsum([0, *map(len, waves.values())])[:-1], []
+            for wave, position in zip(waves.values(), counted, strict=True):
+                frame = av.AudioFrame.from_ndarray(wave[None], "flt", "mono")
+                frame.sample_rate, frame.pts = rate, int(position)
+                encoded += stream.encode(frame)
+            for packet in *encoded, *stream.encode(None):
                 index = max(0, np.searchsorted(counted, packet.pts, "right") - 1)
                 packet.pts = packet.dts = packet.pts + round((clock + list(waves)[index]) * rate) - int(counted[index])
                 packets.append(packet)
