@@ -273,7 +273,12 @@ class Captioner:
             yield _until_end(of_one_recording)
 
     def summarize(self, captioned: Iterable[Captioned], **options: Any) -> list[Caption]:
-        """Turn the captioned windows of one recording into candidates for the whole of it, best first."""
+        """Turn the captioned windows of one recording into candidates for the whole of it, best first.
+
+        Args:
+            captioned: what `caption_each` yields for the recording.
+            options: the decoding settings that `caption_each` was given.
+        """
         spans, lists = [], list[Sequence[Hypothesis]]()
         with tempfile.SpooledTemporaryFile(1 << 24) as spool:  # a pipe cannot be read again, and hours fill the memory
             for window, candidates in captioned:
@@ -388,7 +393,8 @@ def _until_end(events: Iterable[_Event[Captioned]]) -> Iterator[Captioned]:
 
 def _as_captions(hypotheses: Iterable[Hypothesis], start: float, end: float) -> list[Caption]:
     """Return the hypotheses as captions of the audio from `start` to `end`."""
-    return [Caption(**asdict(hypothesis) | {"start": start, "end": end}) for hypothesis in hypotheses]
+    span: dict[str, Any] = {"start": start, "end": end}
+    return [Caption(**asdict(hypothesis) | span) for hypothesis in hypotheses]
 
 
 def _pooled(lists: Sequence[Sequence[Hypothesis]]) -> list[Hypothesis]:

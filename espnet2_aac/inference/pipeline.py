@@ -107,7 +107,8 @@ class Pipeline:
 
     def __call__(self, windows: Sequence[Window]) -> list[list[Hypothesis]]:
         """Return each window's candidates, best first. Windows of like length are decoded together."""
-        waiting, found = sorted(range(len(windows)), key=lambda index: windows[index].seconds), {}
+        waiting = sorted(range(len(windows)), key=lambda index: windows[index].seconds)
+        found: dict[int, list[Hypothesis]] = {}
         while waiting:
             batch, waiting = waiting[: self._resources.batch_size], waiting[self._resources.batch_size :]
             lists = self._within_memory(partial(self._caption, [windows[index] for index in batch]), len(batch))
