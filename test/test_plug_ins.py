@@ -9,7 +9,7 @@ import torch
 from espnet2_aac import AacError, Captioner
 from espnet2_aac.corpora import Survey
 from espnet2_aac.data.datadir import read_mapping
-from espnet2_aac.decode.hypothesis import read_nbest
+from espnet2_aac.migrations import read_ranked
 from espnet2_aac.model_io.load import load_model
 from espnet2_aac.recipe.preflight import Preflight
 from espnet2_aac.train.folder import read_summary
@@ -51,7 +51,7 @@ def test_the_four_examples_train_decode_and_pack_through_run_sh(work, tmp_path, 
     assert epoch["train.loss_confidence"] > 5 and epoch["train.loss"] == pytest.approx(terms)
     assert "model.decoder.gru.weight_ih_l0" in torch.load(exp / "finetune/latest.pth")
     captioner = Captioner.from_pretrained(exp / "model.zip", allow_import=True)
-    for key, nbest in read_nbest(exp / "decode/decode/synth_test/ranked.jsonl").items():
+    for key, nbest in read_ranked(exp / "decode/decode/synth_test/ranked.jsonl").items():
         found = captioner(read_mapping(work.root / "data/synth_test/wav.scp")[key])
         assert [c.text for c in found] == [h.text for h in nbest.hypotheses]
         for h in nbest.hypotheses:

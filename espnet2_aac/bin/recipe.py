@@ -17,7 +17,7 @@ from espnet2_aac.recipe import submitting
 from espnet2_aac.recipe.configure import configure
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.preflight import Preflight
-from espnet2_aac.recipe.results import write_results
+from espnet2_aac.recipe.scoring import write_results
 from espnet2_aac.recipe.steps import STEPS, log_of, prepare_run, run_step, statuses
 from espnet2_aac.train.progress import Display, read_progress
 

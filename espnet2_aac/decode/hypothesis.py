@@ -1,12 +1,9 @@
 """The candidate captions that decoding returns, and their form in `nbest.jsonl` and `ranked.jsonl`."""
 
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Self
 
-from espnet2_aac.data import formats
 from espnet2_aac.data.formats import Record
-from espnet2_aac.errors import AacError
 
 
 @dataclass(frozen=True)
@@ -53,19 +50,4 @@ def nbest_record(clip_id: str, nbest: NBest) -> Record:
 def parse_nbest(record: Record) -> NBest:
     """Turn a line of an n-best file back into one clip's candidates."""
     embedding = record["audio_embedding"]
-    return NBest(tuple(map(_hypothesis, record["candidates"])), embedding and tuple(embedding))
-
-
-def read_nbest(path: Path) -> dict[str, NBest]:
-    """Read an n-best file, and return the candidates by clip id."""
-    try:
-        return {record["id"]: parse_nbest(record) for record in formats.load_lines("ranked", path)}
-    except (KeyError, TypeError) as error:
-        raise AacError(f"{path}: damaged; delete it and run stages 10 and 11 again") from error
-
-
-def _hypothesis(record: Record) -> Hypothesis:
-    """Version 1 had a field for each of its three scorers, and no table."""
-    fields = {"decoder": "log_prob", "encoder": "similarity", "consensus": "consensus"}
-    scores = {name: record[key] for name, key in fields.items() if record[key] is not None}
-    return replace(Hypothesis(**record), scores=record.get("scores", scores))
+    return NBest(tuple(Hypothesis(**candidate) for candidate in record["candidates"]), embedding and tuple(embedding))

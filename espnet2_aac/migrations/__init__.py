@@ -5,11 +5,12 @@ This module converts the files of a model and of a decoding in memory, as they a
 """
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from espnet2_aac.data import formats
 from espnet2_aac.data.formats import Record
+from espnet2_aac.decode.hypothesis import NBest, parse_nbest
+from espnet2_aac.errors import AacError
 
 # A config may name a built-in class by its path. These modules have moved since format 2.
 _MOVED_MODULES = {
@@ -38,14 +39,21 @@ def read_card_record(data: bytes, where: object) -> Record:
     }
 
 
-def read_ranked_records(path: Path) -> Iterator[Record]:
-    """Yield the lines of a `ranked.jsonl` of any version in today's form."""
-    fields = {"decoder": "log_prob", "encoder": "similarity", "consensus": "consensus"}
-    for record in formats.load_lines("ranked", path):
-        for candidate in record["candidates"]:  # format 1 had a field for each of its three scorers, and no table
-            known = {name: candidate[key] for name, key in fields.items() if candidate[key] is not None}
-            candidate.setdefault("scores", known)
-        yield record
+def read_ranked(path: Path) -> dict[str, NBest]:
+    """Return the candidates in a `ranked.jsonl` of any version, by clip id."""
+    records, fields = (
+        list(formats.load_lines("ranked", path)),
+        {"decoder": "log_prob", "encoder": "similarity", "consensus": "consensus"},
+    )
+    try:
+        for candidate in (candidate for record in records for candidate in record["candidates"]):
+            # Format 1 had a field for each of its three scorers, and no table of scores.
+            candidate.setdefault(
+                "scores", {name: candidate[key] for name, key in fields.items() if candidate[key] is not None}
+            )
+        return {record["id"]: parse_nbest(record) for record in records}
+    except (KeyError, TypeError) as error:
+        raise AacError(f"{path}: damaged; delete it and run stages 10 and 11 again") from error
 
 
 def _with_moved_module(match: re.Match[bytes]) -> bytes:

@@ -16,9 +16,9 @@ from espnet2_aac.decode import SCORERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.metrics.catalog import resolve_names
 from espnet2_aac.mixup.prompt import LlmSettings
+from espnet2_aac.recipe.ablation import variant_of
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.options import Options, parse_value
-from espnet2_aac.recipe.variants import variant_of
 
 _MODEL_KEYS = ("encoder", "fusion", "postencoder", "model_conf", "decoder", "tokenizer", "embedder", "feats_")
 

@@ -3,12 +3,13 @@
 import itertools
 import logging
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 
 from espnet2_aac.cache.keys import digest, file_digest, signature
 from espnet2_aac.cache.results import WholeResult
 from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.config import read_yaml
 from espnet2_aac.data.datadir import Clip
 from espnet2_aac.errors import AacError
 from espnet2_aac.mixup.directory import (
@@ -31,15 +32,6 @@ logger = logging.getLogger(__name__)
 NO_AUDIO_TO_MIX = "mix-ups are made of audio, and feats_type: extracted reads none. Give --mixup_source none"
 
 _SEED = 0
-
-
-@cache  # once a process
-def _warn_of_unused(rejected: Path, folder: Path) -> None:
-    logger.warning(
-        "%s was made without the authors' list of rejected mix-ups, %s, and is kept. "
-        "To leave those out and train again, delete that folder",
-        *(folder, rejected.name),
-    )
 
 
 def mixup_sets(experiment: Experiment) -> list[str]:
@@ -82,10 +74,10 @@ class Mixups(WholeResult):
         value = digest(experiment.train_set, clips, experiment.mixup_count, source, signature(self._detector))
         stamp = self._placed(value)
         if published and (rejected := locate_rejected(published)):
-            # The list can arrive by itself, with a download. That alone must not cost a trained model.
-            if not stamp.matches():
+            # The list can arrive by itself, with a download. That must not cost a model that was trained without it.
+            config = experiment.phases[0].folder / "train.yaml"
+            if not (stamp.matches() and config.exists() and stamp.folder.name in read_yaml(config)["train_set"]):
                 return self._placed(digest(value, file_digest(rejected)))
-            _warn_of_unused(rejected, stamp.folder)
         return stamp
 
     def write(self, device: str) -> None:

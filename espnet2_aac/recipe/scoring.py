@@ -4,38 +4,68 @@ Stage 12: text-to-audio retrieval, where each reference caption is a query for i
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from espnet2_aac.cache.keys import digest, file_digest
+from espnet2_aac.cache.keys import content_digest, digest, file_digest
 from espnet2_aac.cache.results import WholeResult
 from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.config import Conf, flatten
 from espnet2_aac.data import formats
 from espnet2_aac.data.captions import normalize_caption
-from espnet2_aac.data.datadir import Clip
+from espnet2_aac.data.datadir import read_notes
 from espnet2_aac.data.formats import Record
-from espnet2_aac.decode.hypothesis import read_nbest
 from espnet2_aac.errors import AacError
 from espnet2_aac.metrics import catalog
 from espnet2_aac.metrics.cider import candidate_scores, oracle_score
-from espnet2_aac.metrics.score import Evaluation, candidates_for, evaluate
-from espnet2_aac.recipe.data_review import overlaps
+from espnet2_aac.metrics.score import candidates_for, evaluate
+from espnet2_aac.migrations import read_ranked
+from espnet2_aac.migrations.scores import read_scores
+from espnet2_aac.recipe.data_review import overlaps, read_data_notes, remarks_on, seen_by_member, unchecked_sets
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.reranking import CAPTIONS_FILE, RANKED_FILE, RERANK_FILE, Reranker, Reranking, scorer_identity
-from espnet2_aac.recipe.statement import all_settings, heading, seen_by_member, statement
+from espnet2_aac.reports.results import score_summary, write_results_file
+from espnet2_aac.reports.statement import describe_model, heading
 from espnet2_aac.train.folder import read_summary
 
-SCORES_FILE, REPORT_FILE = "scores.json", "report.html"
+SCORES_FILE, REPORT_FILE, RETRIEVAL_FILE = "scores.json", "report.html", "retrieval.json"
+_PRINTED_EXAMPLES = 3
 
 
-def evaluate_set(experiment: Experiment, name: str, clips: Sequence[Clip], captions: Sequence[str]) -> Evaluation:
-    # By name, as `espnet2-aac score` orders them, so that both draw the same resamples.
-    clips, captions = zip(*sorted(zip(clips, captions, strict=True), key=lambda pair: pair[0].name), strict=True)
-    names, references = [clip.name for clip in clips], [clip.captions for clip in clips]
-    return evaluate(names, captions, references, experiment.metrics, experiment.workspace.data(name))
+def write_results(experiment: Experiment) -> str:
+    """Write `RESULTS.md`, and return this run's scores and a few of its captions as text for the terminal."""
+    reranker, records, printed = Reranker(experiment), {}, []
+    for scoring in (Scoring(reranker, name) for name in experiment.scored_sets):
+        records[scoring.folder] = record = scoring.read()
+        if experiment.retrieval:
+            record["retrieval"] = Retrieval(reranker, scoring.set_name).summary()
+        summary = score_summary(scoring.folder, record, experiment.compare_with_paper)
+        printed.append(f"{scoring.set_name}\n\n{summary}\n- Listen: {scoring.folder / REPORT_FILE}")
+    path = write_results_file(experiment.folder, records, reranker.source.digest, experiment.compare_with_paper)
+    printed.append(f"{path} has these scores, with the run's {heading(experiment.compare_with_paper).lower()}.")
+    clips = reranker.clips(name := experiment.test_sets[0])
+    captions = candidates_for([clip.name for clip in clips], experiment.decode_dir(name) / CAPTIONS_FILE)
+    for clip, caption in zip(clips[:_PRINTED_EXAMPLES], captions, strict=False):
+        printed.append(f"{clip.name}\n  caption:   {caption}\n  reference: {clip.captions[0]}")
+    return "\n\n".join(printed)
+
+
+def describe_models(reranker: Reranker, *scored_sets: str) -> list[str]:
+    """Return the sentences about an experiment's model, or about each member of its ensemble, and about its sets."""
+    experiment, members = reranker.experiment, reranker.source.members
+    folders = map(experiment.workspace.data, [*experiment.training_sets, *scored_sets])
+    notes = [note for folder in folders for note in read_notes(folder)]
+    described = [describe_model(m.card, experiment.inference, experiment.compare_with_paper) + notes for m in members]
+    if len(members) == 1:
+        return described[0]
+    shared = [line for line in described[0] if all(line in lines for lines in described)]
+    found = [f"An ensemble of {len(members)} models: {', '.join(member.name for member in members)}."]
+    for member, lines in zip(members, described, strict=True):
+        found += [f"{member.name}: {line}" for line in lines if line not in shared]
+    return found + shared
 
 
 @dataclass(frozen=True)
@@ -63,19 +93,25 @@ class Scoring(WholeResult):
             references,
             experiment.metrics,
         )
-        key = digest(inputs, self.statement, *self.cautions)
+        sounds = content_digest(experiment.workspace.data(self.set_name) / "sounds")
+        key = digest(inputs, self.statement, *self.cautions, *filter(None, [sounds]))
         return Stamp(self.folder, self.name, key, (SCORES_FILE, REPORT_FILE))
 
     @cached_property
     def statement(self) -> list[str]:
         """The settings that matter, or the departures from the paper, and the notes on the data."""
-        return statement(self.reranker, self.set_name)
+        experiment, name = self.reranker.experiment, self.set_name
+        found = [*describe_models(self.reranker, name), *read_data_notes(experiment)]
+        seen = [source for sets in seen_by_member(self.reranker.source).values() for source in sets]
+        if unchecked := ", ".join(unchecked_sets(experiment.workspace, seen, name)):
+            found.append(f"The model does not record its clips of {unchecked}, so they were not compared with these.")
+        return list(dict.fromkeys([*found, *remarks_on(self.reranker.decoding(name).audio)]))
 
     @cached_property
     def cautions(self) -> list[str]:
         """The reasons why these scores may not be honest: clips that the model has seen, or edited captions."""
         workspace, found = self.reranker.experiment.workspace, []
-        for name, seen in seen_by_member(self.reranker).items():
+        for name, seen in seen_by_member(self.reranker.source).items():
             found += [f"{name}{sentence}" for sentence in overlaps(workspace, seen, self.set_name)]
         found += [f"{path.name} was changed after stage 11." for path in self._captions.stamp.changed_files()]
         return list(dict.fromkeys(found))
@@ -87,29 +123,37 @@ class Scoring(WholeResult):
 
     def read(self) -> Record:
         self.require(editable=[REPORT_FILE])
-        return formats.load("scores", self.folder / SCORES_FILE)
+        return read_scores(self.folder.absolute())
 
     def write(self, device: str) -> None:
         from espnet2_aac.reports.report import Output, write_report
 
         experiment, clips, folder = self.reranker.experiment, self.reranker.clips(self.set_name), self.folder
-        stored = read_nbest(folder / RANKED_FILE)
+        stored = read_ranked(folder / RANKED_FILE)
         lists = [stored[clip.id].hypotheses for clip in clips]
         captions = candidates_for([clip.name for clip in clips], folder / CAPTIONS_FILE)
-        record = evaluate_set(experiment, self.set_name, clips, captions).to_record()
+        # In the order of their names, as `espnet2-aac score` has them, so that both draw the same resamples.
+        names, texts, references = zip(
+            *sorted((c.name, t, c.captions) for c, t in zip(clips, captions, strict=True)), strict=True
+        )
+        record = evaluate(
+            names, texts, references, experiment.metrics, experiment.workspace.data(self.set_name)
+        ).to_record()
         record["system"] = {
             "model": self.reranker.source.digest,
             "method": experiment.inference.method,
             "departures": self.statement,
             "cautions": self.cautions,
-            "settings": all_settings(experiment),
+            "settings": _all_settings(experiment),
             "oracle_cider_d": record["cider_d"] and oracle_score(candidate_scores(lists, [c.captions for c in clips])),
             "without_fluent_candidate": sum(nbest[0].fluent is False for nbest in lists),
             **formats.load("ranked", folder / RERANK_FILE),
         }
         title = f"{experiment.tag}, {experiment.inference_tag}: {self.set_name}"
         output = Output(captions, lists, record)
-        write_report(folder / REPORT_FILE, title, clips, output, self._draw_curves(), heading(experiment))
+        write_report(
+            folder / REPORT_FILE, title, clips, output, self._draw_curves(), heading(experiment.compare_with_paper)
+        )
         formats.save("scores", folder / SCORES_FILE, record)
         experiment.save(folder.parent / PLAN_FILE)  # so that stage 14 can name this decoding
 
@@ -126,9 +170,6 @@ class Scoring(WholeResult):
             return None
         plot_curves(histories, path := experiment.folder / "curves.png")
         return path
-
-
-RETRIEVAL_FILE = "retrieval.json"
 
 
 def retrieval_figures(similarities: np.ndarray, relevant: Sequence[int]) -> dict[str, float]:
@@ -184,3 +225,15 @@ class Retrieval(WholeResult):
 
 def _unit(rows: np.ndarray) -> np.ndarray:
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+
+
+def _all_settings(experiment: Experiment) -> Conf:
+    """Return every setting that the scores depend on, flat, for `compare`."""
+    conf: Conf = {"inference": asdict(experiment.inference), "inference_aac_model": experiment.inference_aac_model}
+    conf |= {phase.name: flatten(phase.config.to_conf()) for phase in experiment.phases}
+    if "reward" in conf:  # only what sets it apart, since the runs that it is compared with have no such phase
+        conf["reward"] = {key: value for key, value in conf["reward"].items() if conf["finetune"].get(key) != value}
+    conf |= {"ensemble_tags": " ".join(experiment.ensemble_tags)} if experiment.ensemble_tags else {}
+    options = ["train_set", "valid_set", "pretrained_model"] if experiment.trains else []
+    options += ["pretrain_sets", "mixup_source", "mixup_count", "mixup_fluency"] if experiment.pretrains else []
+    return flatten(conf | {name: getattr(experiment, name) for name in options})

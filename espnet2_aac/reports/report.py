@@ -21,11 +21,12 @@ from espnet2_aac.data.atomic import write_text
 from espnet2_aac.data.captions import normalize_caption
 from espnet2_aac.data.datadir import TO_THE_END, Clip
 from espnet2_aac.data.formats import Record
-from espnet2_aac.decode.hypothesis import Hypothesis, read_nbest
+from espnet2_aac.decode.hypothesis import Hypothesis
 from espnet2_aac.errors import AacError, listing
 from espnet2_aac.metrics.catalog import label, shown
 from espnet2_aac.metrics.cider import CiderD
 from espnet2_aac.metrics.statistics import Difference, difference
+from espnet2_aac.migrations import read_ranked
 from espnet2_aac.progress import progress
 from espnet2_aac.reports.compare import read_runs
 from espnet2_aac.reports.settings import describe, differing
@@ -152,7 +153,7 @@ def _only_decoding(folder: Path, preferred_set: str | None = None) -> StoredDeco
 
 def _read_output(decoding: StoredDecoding) -> Output:
     """Read a decoding's captions and ranked candidates, and check that they belong together."""
-    captions, ranked = decoding.captions.candidates, read_nbest(path := decoding.folder / "ranked.jsonl")
+    captions, ranked = decoding.captions.candidates, read_ranked(path := decoding.folder / "ranked.jsonl")
     was_edited = any("captions.csv" in caution for caution in decoding.scores["system"]["cautions"])
     for clip, caption in zip(decoding.clips, captions, strict=True):
         if clip.id not in ranked or not (was_edited or ranked[clip.id].hypotheses[0].text.split() == caption.split()):

@@ -9,7 +9,7 @@ from espnet2_aac.config.validation import check_arguments
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import POSTENCODERS
-from espnet2_aac.reports import paper
+from espnet2_aac.reports import statement as paper
 from espnet2_aac.text_models import EMBEDDERS
 
 

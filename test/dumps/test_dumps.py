@@ -9,7 +9,7 @@ from espnet2_aac.data.datadir import Clip, read_mapping, write_data_dir
 from espnet2_aac.dumps.workspace import read_left_out
 from espnet2_aac.errors import AacError
 from espnet2_aac.recipe import disk
-from espnet2_aac.recipe.results import write_results
+from espnet2_aac.recipe.scoring import write_results
 from espnet2_aac.recipe.steps import statuses
 from test.support.tiny import write_noise
 from test.support.work import snapshot

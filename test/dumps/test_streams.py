@@ -9,9 +9,9 @@ import torch
 
 from espnet2_aac import Captioner
 from espnet2_aac.config.training import TrainConfig
-from espnet2_aac.decode.hypothesis import read_nbest
 from espnet2_aac.encoders.streams import join_streams
 from espnet2_aac.errors import AacError
+from espnet2_aac.migrations import read_ranked
 from espnet2_aac.model.caption_model import CaptionModel
 from test.support.tiny import BEATS_SIZES
 from test.support.work import Work, snapshot
@@ -53,13 +53,13 @@ def test_each_stream_has_its_own_rate_and_dump(fused):
 
 def test_a_packed_model_captions_audio_as_the_recipe_did_from_its_dumps(fused, tmp_path):
     packed, decoded = fused.root / "exp/fused/model.zip", fused.root / "exp/fused/decode/decode/synth_test"
-    lists, clip = read_nbest(decoded / "ranked.jsonl"), fused.experiment().workspace.clips("synth_test")[0]
+    lists, clip = read_ranked(decoded / "ranked.jsonl"), fused.experiment().workspace.clips("synth_test")[0]
     captioner = Captioner.from_pretrained(packed, device="cpu", allow_import=True)
     assert scores(captioner(clip.path)) == pytest.approx(scores(lists[clip.id].hypotheses), abs=1e-5)
 
     (tmp_path / "data").symlink_to(fused.root / "data")
     (elsewhere := Work(tmp_path, fused.options | {"inference_aac_model": str(packed)})).run(last="rerank")
-    again = read_nbest(elsewhere.experiment().decode_dir("synth_test") / "ranked.jsonl")
+    again = read_ranked(elsewhere.experiment().decode_dir("synth_test") / "ranked.jsonl")
     assert scores(again[clip.id].hypotheses) == pytest.approx(scores(lists[clip.id].hypotheses), abs=1e-5)
 
 

@@ -10,10 +10,10 @@ from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import DECODERS
 from espnet2_aac.model.caption_model import CaptionModel
+from espnet2_aac.recipe.ablation import variant_of
 from espnet2_aac.recipe.configure import configure
 from espnet2_aac.recipe.options import Options, read_command_line
-from espnet2_aac.recipe.variants import variant_of
-from espnet2_aac.reports.paper import in_settings
+from espnet2_aac.reports.statement import in_settings
 from test.support import tiny
 
 SHIPPED = [path for path in sorted(tiny.ROOT.glob("egs2/[a-z]*/aac1/conf/*")) if path.name != "slurm.conf"]

@@ -13,7 +13,7 @@ import torch
 
 from espnet2_aac import AacError, Captioner
 from espnet2_aac.data.datadir import read_mapping
-from espnet2_aac.decode.hypothesis import read_nbest
+from espnet2_aac.migrations import read_ranked
 from espnet2_aac.model_io.load import load_model
 from test.inference.conftest import repack
 from test.support import toy
@@ -30,7 +30,7 @@ def test_a_packed_model_gives_the_captions_of_stage_11_once_all_else_is_deleted(
     work.run(last="pack", inference_args=decoding)
     with (work.decoded / "captions.csv").open() as stream:
         expected = {row["file_name"]: row["caption_predicted"] for row in csv.DictReader(stream)}
-    ranked = read_nbest(work.decoded / "ranked.jsonl")
+    ranked = read_ranked(work.decoded / "ranked.jsonl")
     packed = shutil.move(work.exp / "model.zip", tmp_path)
     shutil.rmtree(work.root)
 
@@ -69,7 +69,7 @@ def test_a_packed_model_reranks_with_the_embedder_of_stage_11(work):
     options = {"tag": "sized", "aac_args": "--embedder_conf size=8 --max_epoch 1", "finetune_args": "--max_epoch 1"}
     work.run(last="pack", **options, inference_args="--embedder test.support.toy:WordEmbedder")
     packed = Captioner.from_pretrained(work.root / "exp/sized/model.zip", allow_import=True)
-    ranked = read_nbest(work.root / "exp/sized/decode/decode/synth_test/ranked.jsonl")["synth_test-00000"]
+    ranked = read_ranked(work.root / "exp/sized/decode/decode/synth_test/ranked.jsonl")["synth_test-00000"]
     found = packed(read_mapping(work.root / "data/synth_test/wav.scp")["synth_test-00000"])
     assert [c.similarity for c in found] == pytest.approx([h.similarity for h in ranked.hypotheses], abs=1e-4)
 

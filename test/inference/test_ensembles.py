@@ -4,7 +4,7 @@ import zipfile
 import pytest
 
 from espnet2_aac import AacError, Captioner
-from espnet2_aac.decode.hypothesis import read_nbest
+from espnet2_aac.migrations import read_ranked
 from espnet2_aac.model_io.load import load_model
 from espnet2_aac.recipe.experiment import PLAN_FILE
 from espnet2_aac.recipe.submitting import submit
@@ -53,12 +53,12 @@ def test_in_a_recipe_too(trained):
     assert trained.run(last="pack", tag="", ensemble_tags="seed other tiny") == []
     trained.run(tag="twice", ensemble_tags="tiny tiny")
     twice = trained.root / "exp/twice/decode/decode/synth_test"
-    assert read_nbest(twice / "ranked.jsonl") == read_nbest(trained.decoded / "ranked.jsonl")
+    assert read_ranked(twice / "ranked.jsonl") == read_ranked(trained.decoded / "ranked.jsonl")
 
 
 def test_a_packed_ensemble_gives_the_captions_of_stage_11_and_holds_a_shared_encoder_once(trained, finished):
     packed = trained.root / FOLDER / "model.zip"
-    ranked = read_nbest(trained.root / FOLDER / "decode/decode/synth_test/ranked.jsonl")
+    ranked = read_ranked(trained.root / FOLDER / "decode/decode/synth_test/ranked.jsonl")
     captioner = Captioner.from_pretrained(packed.parent, allow_import=True)
     for key, nbest in ranked.items():
         found = captioner(finished.root / f"data/synth_test/audio/{key}.flac")
@@ -67,7 +67,7 @@ def test_a_packed_ensemble_gives_the_captions_of_stage_11_and_holds_a_shared_enc
     assert sum(name.endswith("encoder.safetensors") for name in zipfile.ZipFile(packed).namelist()) == 2
 
     trained.run(tag="imported", inference_aac_model=str(packed), **MEMBERS["other"])  # whose config allows its imports
-    assert read_nbest(trained.root / "exp/imported/decode/decode/synth_test/ranked.jsonl") == ranked
+    assert read_ranked(trained.root / "exp/imported/decode/decode/synth_test/ranked.jsonl") == ranked
     with pytest.raises(AacError, match="an ensemble of 3 models, and training starts from one"):
         trained.run(tag="tuned", pretrained_model=str(packed))
 

@@ -5,8 +5,7 @@ import pytest
 import soundfile
 
 from espnet2_aac import Captioner
-from espnet2_aac.recipe.results import write_results
-from espnet2_aac.recipe.scoring import retrieval_figures
+from espnet2_aac.recipe.scoring import retrieval_figures, write_results
 from test.support.media import dither, sweep, write_video
 from test.support.tiny import write_noise
 

@@ -11,11 +11,11 @@ from espnet2_aac import AacError, Captioner
 from espnet2_aac.bin import recipe
 from espnet2_aac.cache.keys import file_digest
 from espnet2_aac.data import formats
-from espnet2_aac.decode.hypothesis import read_nbest
+from espnet2_aac.migrations import read_ranked
 from espnet2_aac.mixup.journal import Journal
 from espnet2_aac.model_io.load import load_model
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.results import write_results
+from espnet2_aac.recipe.scoring import write_results
 from espnet2_aac.recipe.steps import statuses
 from espnet2_aac.train.folder import read_summary
 from test.support import tiny
@@ -43,7 +43,7 @@ def stored(sample, tmp_path, monkeypatch):
 def test_a_stored_model_gives_its_stored_candidates(sample, model):
     inference = Experiment.load(sample / "exp/tiny/experiment.json").inference
     captioner = Captioner(load_model(sample / model, allow_import=True), inference, "cpu")
-    for key, nbest in read_nbest(sample / "exp/tiny/decode/beam/test/nbest.jsonl").items():
+    for key, nbest in read_ranked(sample / "exp/tiny/decode/beam/test/nbest.jsonl").items():
         found = captioner(sample / f"audio/{key}.flac")
         assert [c.text for c in found] == [h.text for h in nbest.hypotheses]
         assert [c.log_prob for c in found] == pytest.approx([h.log_prob for h in nbest.hypotheses], abs=1e-4)

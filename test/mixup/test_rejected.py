@@ -1,7 +1,6 @@
 """The authors' list of rejected mix-ups."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -34,18 +33,16 @@ def test_another_form_is_refused(tmp_path, rejected):
         read_published(publish(tmp_path, ["a.wav", "b.wav"], rejected), CLIPS)
 
 
-def test_mixups_made_without_the_list_are_kept_with_a_warning_and_others_follow_it(work, tmp_path, caplog):
+def test_the_list_applies_to_every_experiment_that_has_not_trained_without_it(work, tmp_path):
     names = [clip.name for clip in read_data_dir(work.root / "data/synth_train")[:2]]
 
-    def stage_6(rejected):
+    def mixups(tag, rejected, last="mixups"):
         path = publish(tmp_path, names, rejected)
-        options = {"mixup_source": "published", "mixup_file": str(path), "mixup_fluency": "false"}
-        return work.run("mixups", "mixups", **options), (
-            work.output("mixups", **options).folder / "captions"
-        ).read_text().count("\n")
+        options = {"tag": tag, "mixup_source": "published", "mixup_file": str(path), "mixup_fluency": "false"}
+        work.run(last=last, **options)
+        return (work.output("mixups", **options).folder / "captions").read_text().count("\n")
 
-    assert stage_6(None) == (["mixups"], 4)
-    assert stage_6([{"idx": [0, 0]}]) == ([], 4) and "delete that folder" in caplog.text
-    shutil.rmtree(work.root / "data/mixup_published")
-    assert stage_6([{"idx": [0, 0]}]) == (["mixups"], 3)
-    assert stage_6([{"idx": [0, 0]}, {"idx": [1, 1]}]) == (["mixups"], 2)
+    assert mixups("trained", None, last="pretrain") == 4
+    assert mixups("new", [{"idx": [0, 0]}]) == 3
+    assert mixups("new", [{"idx": [0, 0]}, {"idx": [1, 1]}]) == 2
+    assert mixups("trained", [{"idx": [0, 0]}], last="pretrain") == 4

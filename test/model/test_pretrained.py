@@ -11,7 +11,7 @@ import transformers
 
 from espnet2_aac import AacError, Captioner, Vocabulary
 from espnet2_aac.data.datadir import read_mapping
-from espnet2_aac.decode.hypothesis import read_nbest
+from espnet2_aac.migrations import read_ranked
 from espnet2_aac.model.bart import Bart
 from espnet2_aac.model.caption_model import build_decoder
 from espnet2_aac.model.contracts import first_flaw
@@ -128,7 +128,7 @@ def test_a_recipe_packs_a_trained_lora_with_the_bases_revision_and_none_of_its_w
     hub.requests.clear()
     captioner = Captioner.from_pretrained(packed, allow_import=True)
     assert hub.requests and not any("/main/" in path for _, path in hub.requests)
-    for key, nbest in read_nbest(work.root / "exp/lm/decode/decode/synth_test/ranked.jsonl").items():
+    for key, nbest in read_ranked(work.root / "exp/lm/decode/decode/synth_test/ranked.jsonl").items():
         found = captioner(read_mapping(work.root / "data/synth_test/wav.scp")[key])
         assert [c.text for c in found] == [h.text for h in nbest.hypotheses]
     with torch.no_grad():

@@ -7,7 +7,7 @@ import pytest
 
 from espnet2_aac import AacError, Captioner
 from espnet2_aac.data.datadir import read_mapping
-from espnet2_aac.recipe.results import write_results
+from espnet2_aac.recipe.scoring import write_results
 
 DECODED = "exp/tiny/decode/decode/synth_test"
 REMADE = [

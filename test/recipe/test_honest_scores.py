@@ -1,12 +1,13 @@
 """A score says what it was measured on, however its model came to be decoded."""
 
+import importlib
 import shutil
 
 import pytest
 
 from espnet2_aac.data.datadir import read_data_dir, write_data_dir
 from espnet2_aac.recipe.experiment import PLAN_FILE
-from espnet2_aac.recipe.results import write_results
+from espnet2_aac.recipe.scoring import write_results
 
 LEAK = "2 of the 4 clips of leaky have the same audio as clips of synth_train, which trained the model"
 CHOICE = "1 of the 4 clips of leaky have the same audio as clips of synth_valid, which chose the model"
@@ -76,3 +77,16 @@ def test_notes_typed_into_the_results_are_kept(work):
     (path := work.exp / "RESULTS.md").write_text(edited := path.read_text() + "My conclusions.\n")
     write_results(work.experiment())
     assert path.with_name("RESULTS.md.changed").read_text() == edited
+
+
+def test_a_metric_that_failed_stops_nothing_and_is_tried_until_it_succeeds(work, monkeypatch):
+    def out_of_memory(*_, **__):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setenv("AAC_JAVA", "no-java")
+    with monkeypatch.context() as patch:
+        patch.setattr(importlib.import_module("aac_metrics.functional.rouge_l"), "_rouge_l_update", out_of_memory)
+        assert work.run("score", metrics="") == ["score"] == work.run("score", metrics="")
+        assert "out of memory" in work.output("score", metrics="").read()["not_computed"]["rouge_l"]
+    assert (work.run("score", metrics=""), work.run("score", metrics="")) == (["score"], [])
+    assert work.output("score", metrics="").read()["rouge_l"] > 0

@@ -12,10 +12,12 @@ import yaml
 from espnet2_aac.corpora import Survey
 from espnet2_aac.errors import AacError
 from espnet2_aac.model_io.load import load_model
-from espnet2_aac.recipe import disk, results
+from espnet2_aac.recipe import disk
 from espnet2_aac.recipe.experiment import PLAN_FILE
 from espnet2_aac.recipe.preflight import Preflight
+from espnet2_aac.recipe.scoring import write_results
 from espnet2_aac.recipe.submitting import check_submission, submit
+from espnet2_aac.reports.results import score_summary
 from espnet2_aac.train.folder import read_summary
 
 TEMPLATE = """
@@ -64,9 +66,12 @@ def test_stage_1_warns_of_metrics_and_refuses_those_asked_for(work, monkeypatch,
 
 def test_results_state_versions_and_every_departure(work):
     work.run(compare_with_paper="true")
-    printed = results.write_results(work.experiment(compare_with_paper="true"))
+    printed = write_results(work.experiment(compare_with_paper="true"))
     text = (work.exp / "RESULTS.md").read_text()
     assert "CIDEr-D" in printed and "Paper" not in printed
+    [_, (name, caption), *_] = csv.reader((work.decoded / "captions.csv").read_text().splitlines())
+    reference = (work.root / "data/synth_test/captions").read_text().partition("\n")[0].partition(" ")[2]
+    assert f"{name}\n  caption:   {caption}\n  reference: {reference}" in printed
     for expected in (
         "Commit: ",
         "torch 2.",
@@ -85,7 +90,7 @@ def test_results_state_versions_and_every_departure(work):
 
 def test_outside_the_papers_recipe_results_state_settings_and_notes_and_keep_every_decoding(work):
     work.run(inference_aac_model="checkpoint.pth", inference_tag="last")
-    results.write_results(work.experiment())
+    write_results(work.experiment())
     text = (work.exp / "RESULTS.md").read_text()
     assert "paper" not in text and "AudioCaps" not in text
     for expected in "width 16", "6 updates on 12 mix-ups", "joined by a rule", "untrained", "candidates 8":
@@ -95,11 +100,9 @@ def test_outside_the_papers_recipe_results_state_settings_and_notes_and_keep_eve
 
 def test_the_papers_figures_stand_beside_the_whole_evaluation_split_only(finished, tmp_path):
     record, folder = finished.output("score").read() | {"cider_d": 0}, tmp_path / "clotho_evaluation"
-    whole, reproducing = record | {"per_clip": range(1045)}, finished.experiment(compare_with_paper="true")
-    assert "| 50.6 " in results._table(reproducing, folder, whole)
-    assert "| 50.6 " not in results._table(reproducing, folder, record) + results._table(
-        finished.experiment(), folder, whole
-    )
+    whole = record | {"per_clip": range(1045)}
+    assert "| 50.6 " in score_summary(folder, whole, True)
+    assert "| 50.6 " not in score_summary(folder, record, True) + score_summary(folder, whole, False)
 
 
 def test_a_submission_has_each_systems_output_and_its_filled_template(work, tmp_path):

@@ -1,4 +1,4 @@
-"""The comparison with the paper: its figures, and how a run departs from it. Only a recipe that reproduces it asks."""
+"""Puts into sentences how a model was trained and decoded: its settings, or its departures from the paper."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -35,7 +35,27 @@ _MODEL_KEYS = ("encoder", "fusion", "postencoder", "model_conf", "decoder", "tok
 _NOT_LISTED = {*RESUMABLE_KEYS, "seed", "keep_nbest_models", "feats_type", "feats_bits"} - {"max_epoch"}
 
 
-def figures(set_name: str, clips: int, method: str) -> dict[str, float] | None:
+def heading(compare_with_paper: bool) -> str:
+    """Return the title under which results show what `describe_model` says."""
+    return "Departures from the paper" if compare_with_paper else "Settings and notes"
+
+
+def describe_model(card: ModelCard, decoding: InferenceConfig, compare_with_paper: bool) -> list[str]:
+    """Return the sentences that every result of this model and decoding must state."""
+    found = departures(card, decoding) if compare_with_paper else _settings(card, decoding)
+    if card.encoder.untrained and card.history and card.history[-1].settings["freeze_encoder"]:
+        found.append("The audio encoder is untrained: its weights are random.")
+    if not compare_with_paper:
+        dumps = {phase.settings.get("feats_precision", "fp32") for phase in card.history} - {"fp32"}
+        found += [f"Trained on dumps that were computed in {precision}." for precision in sorted(dumps)]
+        if decoding.precision != "fp32":
+            found.append(f"Decoded in {decoding.precision}.")
+    if decoding.method == "sample" and not decoding.fluency:
+        found.append("No fluency filter in reranking.")
+    return found + [note for phase in card.history for note in phase.notes]
+
+
+def paper_figures(set_name: str, clips: int, method: str) -> dict[str, float] | None:
     return _FIGURES[method] if (set_name, clips) == ("clotho_evaluation", 1045) else None
 
 
@@ -106,3 +126,39 @@ def _differences(conf: Conf, paper: Conf) -> dict[str, str]:
 
 def _title(phase: str) -> str:
     return {"pretrain": "Pre-training", "reward": "Reward training"}.get(phase, "Fine-tuning")
+
+
+def training_data(phase: PhaseCard) -> str:
+    """Name the sets and the number of mix-ups that a phase was trained on."""
+    return " and ".join([*phase.sets, f"{phase.mixups:,} mix-ups"] if phase.mixups else phase.sets)
+
+
+def _settings(card: ModelCard, decoding: InferenceConfig) -> list[str]:
+    architecture, embedder = card.architecture, card.embedder
+    encoder_conf = card.history[-1].settings["encoder_conf"] if card.history else {}
+    model = (
+        f"Model: the encoder {_named(card.encoder.name, encoder_conf)}; width {architecture.model_conf.width}; "
+        + (f"fusion by {_named(fusion.name, fusion.conf)}; " if (fusion := architecture.fusion) else "")
+        + f"{_named(architecture.postencoder, architecture.postencoder_conf)}; "
+        f"{_named(architecture.decoder, architecture.decoder_conf)}; {architecture.vocab_size:,} tokens; "
+        + (f"the embedder {_named(embedder.name, embedder.conf)}." if embedder else "no embedder.")
+    )
+    search = _named(decoding.method, asdict(decoding.search_conf))
+    weights = {name: weight for name, weight in decoding.rerank_conf.items() if weight}
+    ranking = "; " + _named("reranking, tuned from" if decoding.tune_rerank else "reranking", weights)
+    return [model, *map(_phase, card.history), f"Decoding: {search}{ranking * (decoding.method == 'sample')}."]
+
+
+def _phase(phase: PhaseCard) -> str:
+    conf = phase.settings
+    shown = {key: conf[key] for key in ("max_epoch", "batch_size", "accum_grad", "optim_conf", "seed", "feats_type")}
+    shown |= {key: conf[key] for key in ("losses", "augmentations", "init_param") if conf[key]}
+    shown |= {key: conf[key] for key in ("set_weights", "own_start_token", "start_from") if conf.get(key)}
+    return f"{_named(f'The phase {phase.name}: {phase.updates:,} updates on {training_data(phase)}', shown)}."
+
+
+def _named(name: str, conf: Conf) -> str:
+    values = ", ".join(
+        f"{key} {'none' if value is None else value}" for key, value in flatten(without_paths(conf)).items()
+    )
+    return f"{name} ({values})" if values else name
