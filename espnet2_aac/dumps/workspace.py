@@ -5,6 +5,7 @@ It remembers what it has read. Build another to see what has been written since.
 The list of pre-training clips that cannot be used: a line each, with its set, its id and the cause, between tabs.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -186,8 +187,8 @@ class Workspace:
         load = partial(self.embedder.load, precision=self.config.feats_precision)
         return Embeddings(self.root / "dump" / "embeddings" / name, self.all_captions(sets), load)
 
-    def upgrade(self) -> dict[str, str]:
-        """Convert what older releases stored here for this config, and return today's digests by the old ones."""
+    def upgrade(self, sets: Sequence[str] = ()) -> dict[str, str]:
+        """Convert what older releases stored here for this config and `sets`; return today's digests by the old ones."""
         from espnet2_aac.migrations import work_folder
 
         renamed: dict[str, str] = {}
@@ -201,6 +202,10 @@ class Workspace:
                     )
                 if isinstance(part, EncoderPart):
                     renamed |= work_folder.rekey_features(self.root, part.card, encoder_id(part.card))
+        for name, stream in itertools.product(sets, self.streams):
+            for dump_of in Workspace.audio, Workspace.dump:
+                with suppress(AacError):  # training names what is missing
+                    work_folder.adopt_shards(self.root, dump_of(replace(stream), name))
         return renamed
 
     @property

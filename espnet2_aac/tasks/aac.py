@@ -86,6 +86,7 @@ class AACTask(AbsTask):
         workspace = Workspace(root, config, sources, start or "", bad_shares, Path(left_out) if left_out else None)
         run = TrainingRun(Path(options["output_dir"]), workspace, config, sets, valid_set, start)
         _require_resumable(run, options.get("resume", False))
+        replace(workspace).upgrade([*sources, *sets, valid_set])
         bring_up_to_date(lambda: workspace.parts)
         cls.train(run, **options)
 

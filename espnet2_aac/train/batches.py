@@ -4,24 +4,14 @@ ESPnet's samplers fix the batches for a whole run, which would also fix InfoNCE'
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from espnet2_aac.errors import AacError, closest
+from espnet2_aac.errors import AacError
 
 MIXUPS = "mixups"  # what a config calls the mix-ups, whose folder is named after their settings
-
-
-def check_set_weights(weights: Mapping[str, float], sets: Collection[str]) -> None:
-    for name in weights:
-        if name not in sets:
-            raise AacError(
-                f"set_weights: {name!r} is not trained on{closest(name, sets)}. These are: {', '.join(sets)}"
-            )
-    if weights and (missing := [name for name in sets if name not in weights]):
-        raise AacError(f"set_weights: {missing[0]!r} has no weight. Give one to each of {', '.join(sets)}")
 
 
 @dataclass(frozen=True)
