@@ -36,6 +36,7 @@ def coverage(changes):
     return np.mean([change.low <= GAIN <= change.high for change in changes])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("luck", [0, 0.15, 1])
 @pytest.mark.parametrize(
     ("seeds", "paired"), [((3, 3), True), ((2, 2), True), ((3, 3), False), ((5, 3), False), ((1, 3), False)]
@@ -47,9 +48,10 @@ def test_the_interval_covers_the_true_difference_whatever_seeds_do(few_resamples
     assert all((change.p_value < 0.05) == (change.low > 0 or change.high < 0) for change in changes)
 
 
-def test_an_interval_over_clips_alone_does_not(few_resamples):
+def test_an_interval_over_clips_alone_misses_the_luck_of_seeds(few_resamples):
     rng = np.random.default_rng(0)
-    pairs = (simulate(rng, (3, 3), 0.5, False) for _ in range(100))
+    pairs = [simulate(rng, (3, 3), 0.5, False) for _ in range(100)]
+    assert coverage(difference_over_seeds(*pair, CLIPS, False) for pair in pairs) > 0.9
     assert coverage(difference(average(ours), average(theirs), CLIPS) for ours, theirs in pairs) < 0.7
 
 
