@@ -198,7 +198,8 @@ def read_command_line(words: Sequence[str], caller: str) -> dict[str, str]:
     Raises:
         AacError: If an option is unknown, or a value does not fit its type.
     """
-    values, typed, words = asdict(Options()), {}, list(words)
+    values, words = asdict(Options()), list(words)
+    typed: dict[str, Any] = {}  # on the command line
     in_recipe = "--" in words
     while words and words[0] not in ("-h", "--help"):
         name, equals, text = (word := words.pop(0))[2:].partition("=")
