@@ -188,7 +188,7 @@ class Workspace:
         return Embeddings(self.root / "dump" / "embeddings" / name, self.all_captions(sets), load)
 
     def upgrade(self, sets: Sequence[str] = ()) -> dict[str, str]:
-        """Convert what older releases stored here for this config and `sets`; return today's digests by the old ones."""
+        """Convert what older releases stored for this config and `sets`, and return the new digests by the old ones."""
         from espnet2_aac.migrations import work_folder
 
         renamed: dict[str, str] = {}
