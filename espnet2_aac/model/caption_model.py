@@ -1,5 +1,8 @@
 """The captioning network that follows the audio encoder, put together from its parts."""
 
+# This module makes a tensor as it is imported. Models are also built on the meta device, and if a part first imported
+# it there, every later filterbank of the process would fail.
+import torchaudio.compliance.kaldi  # noqa: F401
 from torch import Tensor, nn
 
 from espnet2_aac.config import Conf

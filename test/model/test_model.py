@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -119,3 +121,13 @@ def test_a_fusion_is_restored_and_an_absurd_size_in_it_is_refused(fusion):
     for absurd in 10**11, 10**30:
         with pytest.raises(AacError, match="m.zip: the weights do not fit"):
             _restore(partial(build, downsample_kernel=absurd), state, False, "m.zip")
+
+
+def test_a_model_that_is_the_first_thing_loaded_in_a_process_encodes_audio():
+    """Loading builds the parts on the meta device first, which must not reach what libraries make on import."""
+    program = (
+        "import sys, torch; from espnet2_aac.model_io.load import load_model;"
+        "encoder = load_model(sys.argv[1], allow_import=True).encoder;"
+        "assert encoder(torch.ones(1, 8000), torch.tensor([8000]))[0].isfinite().all()"
+    )
+    subprocess.run([sys.executable, "-c", program, tiny.ROOT / "test/samples/v1/exp/tiny/model.zip"], check=True)
