@@ -1,12 +1,13 @@
 """The model that stages 10 to 14 use: the trained one, one of its checkpoints, one from elsewhere, or an ensemble."""
 
+import tempfile
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from espnet2_aac.cache.keys import digest, file_digest
-from espnet2_aac.cache.results import WholeResult
+from espnet2_aac.cache.results import Piece, WholeResult
 from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.config.model import RELEASE_FILES
 from espnet2_aac.errors import AacError, NotMadeYet, closest
@@ -23,35 +24,50 @@ from espnet2_aac.model_io.card import (
 from espnet2_aac.model_io.files import PACKED_FILE, last_finished_phase, locate_model, readers, weights_digest
 from espnet2_aac.model_io.trained import Member, member_names, require_fit
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
+from espnet2_aac.recipe.training import require_average
 from espnet2_aac.train.folder import read_summary
 
 if TYPE_CHECKING:
     from espnet2_aac.model_io.trained import TrainedModel
 
 
+IMPORT_LINK = "imported"
+
+
 @dataclass(frozen=True)
 class Import(WholeResult):
-    """A model from elsewhere, copied into the experiment in our format."""
+    """A copy of a model from elsewhere, in this toolkit's format.
+
+    Each model has a folder of its own, `imported-<hash>`, so runs with different models can share a tag.
+    The link `imported` leads to the last run's. It is for `caption --model exp/TAG`, and no stage reads through it.
+    """
 
     name, stage = "import", 10
     experiment: Experiment
 
-    @property
-    def folder(self) -> Path:
-        return self.experiment.folder / "imported"
-
-    @cached_property
-    def weights(self) -> Path:
-        """An ensemble stays a zip."""
-        source = locate_model(self.experiment.inference_aac_model)
-        is_ensemble = source.name != RELEASE_FILES[1] and len(readers(source)) > 1
-        return self.folder / (PACKED_FILE if is_ensemble else WEIGHTS_FILE)
-
     @cached_property
     def stamp(self) -> Stamp:
-        is_zip = self.weights.name == PACKED_FILE
-        files = (PACKED_FILE,) if is_zip else (CARD_FILE, WEIGHTS_FILE, ENCODER_FILE, TOKENIZER_FILE)
-        return Stamp(self.folder, self.name, file_digest(locate_model(self.experiment.inference_aac_model)), files)
+        source = locate_model(self.experiment.inference_aac_model)
+        is_ensemble = source.name != RELEASE_FILES[1] and len(readers(source)) > 1
+        files = (PACKED_FILE,) if is_ensemble else (WEIGHTS_FILE, CARD_FILE, ENCODER_FILE, TOKENIZER_FILE)
+        key = file_digest(source)
+        return Stamp(self.experiment.folder / f"{IMPORT_LINK}-{key}", self.name, key, files)
+
+    @property
+    def weights(self) -> Path:
+        """The copy's file of weights, which for an ensemble is a zip."""
+        return self.folder / self.stamp.files[0]
+
+    @property
+    def lock(self) -> Path:
+        """The file to lock, which all of a tag's imports share, as they do the link."""
+        return self.experiment.folder / f".{self.name}.lock"
+
+    def is_current(self) -> bool:
+        return super().is_current() and self.folder.with_name(IMPORT_LINK).resolve() == self.folder.resolve()
+
+    def begin(self) -> list[Piece]:
+        return [] if self.stamp.is_current() else super().begin()
 
     def write(self, device: str) -> None:
         from espnet2_aac.model_io.load import load_members
@@ -62,8 +78,22 @@ class Import(WholeResult):
         if len(members) == 1:
             save_folder(members[0], self.folder)
         else:
-            (self.folder / CARD_FILE).unlink(missing_ok=True)  # or the folder would stand for an earlier import
             pack(members, members[0].card.inference, self.weights)
+
+    def finish(self) -> None:
+        """Point the link `imported` at this model."""
+        link = self.folder.with_name(IMPORT_LINK)
+        link.unlink(missing_ok=True)
+        link.symlink_to(self.folder.name)
+
+
+def link_plain_imports(workdir: Path) -> None:
+    """Replace each `imported` that is a plain folder, as an older release or `cp -L` leaves it, by a link."""
+    for path in workdir.glob(f"exp/*/{IMPORT_LINK}"):
+        if not path.is_symlink():
+            folder = path.with_name(f"{IMPORT_LINK}-{Stamp(path, Import.name, '').stored_key()}")
+            path.rename(tempfile.mkdtemp(prefix=f"{folder.name}.", dir=path.parent) if folder.exists() else folder)
+            path.symlink_to(folder.name)
 
 
 @dataclass(frozen=True)
@@ -85,6 +115,9 @@ class StoredModel:
             if not (self.phase / checkpoint).is_file():
                 present = ", ".join(sorted(path.name for path in self.phase.glob("*.pth"))) or "none"
                 raise AacError(f"{self.phase / checkpoint}: no such checkpoint. There are: {present}")
+            for last in read_card(self.phase).history[-1:]:
+                kept = last.settings.get("keep_nbest_models", [])
+                require_average("--inference_aac_model", checkpoint, self.phase.name, kept)
             return file_digest(self.phase / checkpoint)
         if (summary := read_summary(self.phase)) is None:
             raise NotMadeYet(f"{self.phase}: no finished model", 9, ", or give --inference_aac_model")

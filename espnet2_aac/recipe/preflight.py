@@ -29,7 +29,7 @@ from espnet2_aac.pretrained import Asset
 from espnet2_aac.recipe.disk import disk_problems, measure_sets, needed_bytes
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import NO_AUDIO_TO_MIX
-from espnet2_aac.recipe.model_source import Import, ModelSource
+from espnet2_aac.recipe.model_source import IMPORT_LINK, Import, ModelSource
 from espnet2_aac.text_models import EMBEDDERS
 from espnet2_aac.text_models.fluency import FluencyDetector, detector_asset, detector_path
 
@@ -82,7 +82,7 @@ class Preflight:
     def _models_are_here(self) -> bool:
         if self._experiment.trains:
             return self._experiment.workspace.encoder.is_current()
-        return self._experiment.imports and Import(self._experiment).folder.exists()
+        return self._experiment.imports and (self._experiment.folder / IMPORT_LINK).exists()
 
     def _disk_problems(self, downloads: Sequence[_Download]) -> list[str]:
         experiment = self._experiment

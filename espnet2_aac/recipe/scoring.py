@@ -27,6 +27,7 @@ from espnet2_aac.migrations.scores import read_scores
 from espnet2_aac.recipe.data_review import overlaps, read_data_notes, remarks_on, seen_by_member, unchecked_sets
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.reranking import CAPTIONS_FILE, RANKED_FILE, RERANK_FILE, Reranker, Reranking, scorer_identity
+from espnet2_aac.recipe.training import as_trained
 from espnet2_aac.reports.results import score_summary, write_results_file
 from espnet2_aac.reports.statement import describe_model, heading
 from espnet2_aac.train.folder import read_summary
@@ -144,7 +145,7 @@ class Scoring(WholeResult):
             "method": experiment.inference.method,
             "departures": self.statement,
             "cautions": self.cautions,
-            "settings": _all_settings(experiment),
+            "settings": _all_settings(as_trained(experiment)),
             "oracle_cider_d": record["cider_d"] and oracle_score(candidate_scores(lists, [c.captions for c in clips])),
             "without_fluent_candidate": sum(nbest[0].fluent is False for nbest in lists),
             **formats.load("ranked", folder / RERANK_FILE),
@@ -164,7 +165,7 @@ class Scoring(WholeResult):
     def _draw_curves(self) -> Path | None:
         from espnet2_aac.reports.plots import plot_curves
 
-        experiment = self.reranker.experiment
+        experiment = as_trained(self.reranker.experiment)
         histories = {phase.name: s.history for phase in experiment.phases if (s := read_summary(phase.folder))}
         if not histories:
             return None

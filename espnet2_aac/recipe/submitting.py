@@ -14,6 +14,7 @@ from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.model_source import ModelSource
 from espnet2_aac.recipe.reranking import CAPTIONS_FILE, Reranker, Reranking
 from espnet2_aac.recipe.scoring import Scoring
+from espnet2_aac.recipe.training import as_trained
 from espnet2_aac.reports.submission import MAX_SYSTEMS, System, write_submission
 
 logger = logging.getLogger(__name__)
@@ -96,7 +97,7 @@ def _describe(experiment: Experiment, name: str) -> System:
 
 def _parameters(source: ModelSource) -> tuple[int, int]:
     """The learnable and the frozen. A frozen encoder or language model that members share counts once."""
-    experiments = [model.experiment for model in source.models for _ in model.members]
+    experiments = [as_trained(model.experiment) for model in source.models for _ in model.members]
     learnable, frozen = 0, dict[str, int]()
     for member, experiment in zip(source.load(), experiments, strict=True):
         learnable += sum(parameter.numel() for parameter in member.model.parameters() if parameter.requires_grad)

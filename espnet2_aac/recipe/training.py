@@ -1,6 +1,7 @@
 """Stages 8 and 9: a phase of training, and whether it may go on from what is there."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,13 +11,14 @@ import yaml
 from espnet2_aac.cache.keys import code_digest, digest, file_digest, input_files
 from espnet2_aac.cache.results import Piece, WholeResult
 from espnet2_aac.cache.stamps import Stamp
-from espnet2_aac.config import Conf
+from espnet2_aac.config import Conf, read_yaml
+from espnet2_aac.config.training import CONFIG_KEYS, TrainConfig
 from espnet2_aac.data.atomic import write_text
 from espnet2_aac.dumps.components import encoder_id
 from espnet2_aac.errors import AacError
 from espnet2_aac.model import DECODERS, FUSIONS, LOSSES, POSTENCODERS
 from espnet2_aac.model_io.files import SUMMARY_FILE, locate_model, weights_digest
-from espnet2_aac.recipe.experiment import Experiment, Phase
+from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment, Phase
 from espnet2_aac.recipe.mixups import mixup_sets
 from espnet2_aac.recipe.model_check import require_current_left_out
 from espnet2_aac.registry import Registry
@@ -38,11 +40,40 @@ from espnet2_aac.train.run import TrainingRun
 
 logger = logging.getLogger(__name__)
 
-_KEEPS_ONE = "keeps only one epoch. Set keep_nbest_models in its config to the number that is to be averaged"
+
+# The options that each phase decides, the last phase first, since it names the tag of the phase before it.
+_OPTIONS_OF_PHASES = {
+    "reward": ("reward", "finetune_tag"),
+    "finetune": ("finetune", "train_set", "valid_set", "pretrained_model", "pretrain_tag"),
+    "pretrain": ("pretrain", "pretrain_sets", "mixup_source", "mixup_count", "mixup_fluency"),
+}
 
 
-def _averages(phase: Phase) -> bool:
-    return max(phase.config.trainer.keep_nbest_models, default=1) > 1
+def as_trained(experiment: Experiment) -> Experiment:
+    """Return the experiment with the options and configs that its stored model was trained with.
+
+    A run from stage 10 on need not repeat them. Of a phase that stored no options, only the config is known.
+    """
+    for name, options in _OPTIONS_OF_PHASES.items():
+        for folder in [phase.folder for phase in experiment.phases if phase.name == name]:
+            stored: Conf = {}
+            if (folder / PLAN_FILE).exists():
+                plan = Experiment.load(folder / PLAN_FILE)
+                stored = {option: getattr(plan, option) for option in options}
+            elif (path := folder / "train.yaml").exists():
+                conf = {key: value for key, value in read_yaml(path).items() if key in CONFIG_KEYS}
+                stored = {name: TrainConfig.from_conf(conf, str(path))}
+            experiment = replace(experiment, **stored)
+    return experiment
+
+
+def require_average(option: str, checkpoint: str | None, phase: str, kept_epochs: Sequence[int]) -> None:
+    """Raise if an option names an average of epochs, but the phase keeps only one. ESPnet would link to that one."""
+    if checkpoint and is_average(checkpoint) and max(kept_epochs, default=1) == 1:
+        raise AacError(
+            f"{option} is {checkpoint}, but {phase} keeps only one epoch. "
+            "Set keep_nbest_models in its config to the number that is to be averaged"
+        )
 
 
 @dataclass(frozen=True)
@@ -86,10 +117,16 @@ class Training(WholeResult):
         )
 
     def check_config(self) -> None:
-        """The part of the check that needs no data, so that it can come before any stage."""
-        self._check_checkpoint_names()
-        sets = [*self.phase.sets, *[MIXUPS] * self.phase.with_mixups]
-        self.phase.config.check_set_names(sets)
+        """Raise if the config is inconsistent, or differs from the stored run's. This needs no data."""
+        phase, options, start = self.phase, self.phase.config.trainer, self.phase.start
+        if options.start_from and start is None:
+            raise AacError(f"start_from: no phase comes before {self.name}. It belongs in the config of a later one")
+        if isinstance(start, Phase):
+            require_average("start_from", options.start_from, start.name, start.config.trainer.keep_nbest_models)
+        if phase == self.experiment.phases[-1]:
+            decoded = self.experiment.inference_aac_model
+            require_average("--inference_aac_model", decoded, self.name, options.keep_nbest_models)
+        phase.config.check_set_names([*phase.sets, MIXUPS] if phase.with_mixups else phase.sets)
         if recorded := read_record(self.folder):
             self._refuse_changes(recorded, replace(recorded, config=self._config))
 
@@ -106,6 +143,7 @@ class Training(WholeResult):
             (self.folder / name).unlink(missing_ok=True)
         (replace(self._wanted, files=recorded.files) if recorded else self._wanted).save(self.folder)
         write_text(self.folder / "train.yaml", yaml.safe_dump(self._for_aac_train(), sort_keys=False))
+        self.experiment.save(self.folder / PLAN_FILE)
         return [[]]
 
     def write(self, device: str) -> None:
@@ -126,17 +164,6 @@ class Training(WholeResult):
 
     def finish(self) -> None:
         (self.folder / PROGRESS_FILE).unlink(missing_ok=True)
-
-    def _check_checkpoint_names(self) -> None:
-        """An average of one epoch is that epoch, and ESPnet would not say so."""
-        options, start = self.phase.config.trainer, self.phase.start
-        if options.start_from and start is None:
-            raise AacError(f"start_from: no phase comes before {self.name}. It belongs in the config of a later one")
-        if isinstance(start, Phase) and is_average(options.start_from or "") and not _averages(start):
-            raise AacError(f"start_from is {options.start_from}, but {start.name} {_KEEPS_ONE}")
-        decoded = self.experiment.inference_aac_model
-        if self.phase == self.experiment.phases[-1] and is_average(decoded) and not _averages(self.phase):
-            logger.warning("%s is just the best epoch, since %s %s", decoded, self.name, _KEEPS_ONE)
 
     def _for_aac_train(self) -> dict[str, object]:
         """A config with which that command does what this phase does. We do not read it."""

@@ -87,3 +87,40 @@ def test_a_tag_that_trains_on_a_set_keeps_the_lossless_features_that_another_dec
     other = {"last": "dump_features", "tag": "other", "test_sets": "synth_train"}
     assert "dump_features" in work.run(**other)
     assert work.run(last="dump_features") == [] == work.run(**other)
+
+
+def test_scores_report_what_was_trained_and_not_what_a_later_run_typed(work):
+    trained = work.output("score").read()["system"]["settings"]
+    typed = {"aac_args": "--optim_conf lr=0.5", "finetune_args": "--max_epoch 9", "inference_tag": "later"}
+    others = {"mixup_count": "99", "train_set": "synth_valid", "pretrain_tag": "absent"}
+    work.run("decode", **typed, **others)
+    assert work.output("score", **typed, **others).read()["system"]["settings"] == trained
+    for path in [*work.exp.glob(f"*/{PLAN_FILE}"), work.exp / "decode/later/synth_test/scores.json"]:
+        path.unlink()  # as if an older release had trained it
+    work.run("score", **typed)
+    assert work.output("score", **typed).read()["system"]["settings"] == trained
+
+
+def test_two_models_that_one_tag_imports_never_replace_each_other(work):
+    first, second = (
+        {"tag": "other", "inference_aac_model": str(work.exp / phase)} for phase in ("pretrain", "finetune")
+    )
+    work.run("import_model", "import_model", **first)
+    weights = ModelSource(work.experiment(**first)).models[0].weights  # which a job is about to load
+    before, folder = weights.read_bytes(), work.root / "exp/other"
+    work.run("import_model", "import_model", **second)
+    assert weights.read_bytes() == before != locate_model(folder).read_bytes()
+    assert work.run("decode", "decode", **first) == ["decode"]
+    assert work.run("import_model", "import_model", **first) == [] and locate_model(folder).read_bytes() == before
+
+
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_an_import_in_a_plain_folder_still_serves(work, is_copy):
+    options = {"tag": "other", "inference_aac_model": str(work.exp / "model.zip")}
+    work.run("import_model", "decode", **options)
+    stored = (link := work.root / "exp/other/imported").resolve()
+    link.unlink()
+    (shutil.copytree if is_copy else shutil.move)(stored, link)  # `cp -L` does one, an older release left the other
+    assert work.run("rerank", "rerank", **options) == ["rerank"]
+    assert work.run("import_model", "rerank", **options) == []
+    assert locate_model(link.parent).parent == link

@@ -57,6 +57,7 @@ def test_a_start_that_is_not_there_is_refused(finished, options, message):
         training.is_current()
 
 
-def test_an_average_of_one_epoch_is_called_that(finished, caplog):
-    finished.output("finetune", inference_aac_model=AVERAGE).check_config()
-    assert f"{AVERAGE} is just the best epoch" in caplog.text
+@pytest.mark.parametrize("first", ["finetune", "decode"])
+def test_decoding_an_average_of_one_epoch_is_refused(work, first):
+    with pytest.raises(AacError, match=f"{AVERAGE}, but finetune keeps only one epoch"):
+        work.run(first, inference_aac_model=AVERAGE)
