@@ -22,7 +22,8 @@ def pip_install(source, target):
 
 
 def test_the_documented_plug_in_trains_by_entry_point_and_by_class(work, tmp_path, monkeypatch, cli):
-    example, page = tiny.ROOT / "examples/mel_encoder", (tiny.ROOT / "docs/extending.md").read_text()
+    example = tiny.ROOT / "examples/mel_encoder"
+    page = "".join(path.read_text() for path in (tiny.ROOT / "docs").glob("*.md"))
     assert all((example / name).read_text() in page for name in ("mel_encoder.py", "pyproject.toml"))
     monkeypatch.syspath_prepend(site := pip_install(shutil.copytree(example, tmp_path / "example"), tmp_path / "site"))
 
