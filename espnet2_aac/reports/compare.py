@@ -9,7 +9,6 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 
@@ -17,45 +16,28 @@ from espnet2_aac.data.formats import Record
 from espnet2_aac.errors import AacError, closest, listing
 from espnet2_aac.metrics.catalog import label, resolve_names
 from espnet2_aac.metrics.statistics import Difference, Score, average, difference_over_seeds
-from espnet2_aac.reports.settings import Settings, differing
-from espnet2_aac.reports.stored import StoredDecoding, find_decodings, require_pairable
+from espnet2_aac.reports.settings import differing
+from espnet2_aac.reports.stored import Run, find_decodings, read_runs, require_pairable
 
 _HEADLINES = ("cider_d", "spider", "spider_fl", "fense", "sound_f1")
 _MOST_METRICS = 3
 
 
-@dataclass(frozen=True)
-class Run:
-    """One scored decoding with its settings. It is named `tag/inference_tag`, after the work folder if need be."""
-
-    decoding: StoredDecoding
-    settings: Settings
-    name: str
-
-    @cached_property
-    def _training_identity(self) -> object:
-        """A value that is equal for checkpoints of one training run, and false if that run is unknown."""
-        known = self.settings.complete and self.settings.trained_here
-        return known and (self.decoding.experiment, self.settings.effective(seeds=True, decoding=False))
-
-    def shares_training(self, other: "Run") -> bool:
-        """Return whether two runs use the same weights, or checkpoints of the same training run."""
-        same_weights = self.decoding.scores["system"]["model"] == other.decoding.scores["system"]["model"]
-        return bool(same_weights or (self._training_identity and self._training_identity == other._training_identity))
-
-
-@dataclass(frozen=True)
 class System:
-    """The runs on one set that differ only in their seeds."""
+    """The runs on one set that differ only in their seeds.
 
-    runs: Sequence[Run]
+    Attributes:
+        settings: The settings of the first run, which the others share apart from their seeds.
+        seeds: The runs grouped by seed. Decodings of one training count as one seed, unless there is no other training.
+    """
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self.runs = runs
+        self.settings = runs[0].settings
+        trainings = _groups(runs, Run.shares_training)
+        self.seeds = trainings if len(trainings) > 1 else [[run] for run in runs]
 
     @property
-    def settings(self) -> Settings:
-        """The settings of the first run, which the others share apart from their seeds."""
-        return self.runs[0].settings
-
-    @cached_property
     def name(self) -> str:
         """The runs' names, abbreviated as in a shell: `seed{1,2,3}/beam`."""
         if len(self.runs) == 1:
@@ -66,16 +48,10 @@ class System:
         middles = ",".join("".join(name[len(start) : len(name) - len(end)]) for name in names)
         return "".join([*start, "{", middles, "}", *end])
 
-    @cached_property
-    def seeds(self) -> list[list[Run]]:
-        """The runs grouped by seed. Decodings of one training count as one seed, unless there is no other training."""
-        trainings = _groups(self.runs, Run.shares_training)
-        return trainings if len(trainings) > 1 else [[run] for run in self.runs]
-
     @property
     def cautions(self) -> list[str]:
         """The sentences that say why a run's scores cannot be taken at face value, such as a leak of test clips."""
-        by_run = [run.decoding.scores["system"]["cautions"] + run.decoding.later_edits for run in self.runs]
+        by_run = [run.scores["system"]["cautions"] + run.later_edits for run in self.runs]
         sentences = [
             sentence if all(sentence in cautions for cautions in by_run) else f"{run.name}: {sentence}"
             for run, cautions in zip(self.runs, by_run, strict=True)
@@ -94,7 +70,7 @@ class System:
         return pattern == self.name or any(
             pattern == run.name
             or fnmatchcase(run.name, pattern)
-            or (os.path.isdir(pattern) and run.decoding.folder.is_relative_to(os.path.abspath(pattern)))
+            or (os.path.isdir(pattern) and run.folder.is_relative_to(os.path.abspath(pattern)))
             for run in self.runs
         )
 
@@ -158,13 +134,13 @@ def compare(
     Raises:
         AacError: if a set, metric or row is not there, or if runs were scored on different clips or references.
     """
-    decodings = list({d.folder.resolve(): d for folder in folders for d in find_decodings(folder)}.values())
-    present = list(dict.fromkeys(decoding.set for decoding in decodings))
+    decodings = list({path.resolve(): path for folder in folders for path in find_decodings(folder)}.values())
+    present = list(dict.fromkeys(path.name for path in decodings))
     for name in sets:
         if name not in present:
             raise AacError(f"no scores on a set {name!r}{closest(name, present)}. There are: {listing(present)}")
-    runs = read_runs([decoding for decoding in decodings if not sets or decoding.set in sets])
-    by_set = {name: _group_runs([run for run in runs if run.decoding.set == name]) for name in sets or present}
+    runs = read_runs([path for path in decodings if not sets or path.name in sets])
+    by_set = {name: _group_runs([run for run in runs if run.set == name]) for name in sets or present}
 
     everywhere = [system for systems in by_set.values() for system in systems]
     baseline = next((pattern for pattern, name in names if name == baseline), baseline)
@@ -175,25 +151,16 @@ def compare(
     return [_table(_named(_plainest_first(s, folders[0]), names), metrics, baseline) for s in by_set.values()]
 
 
-def read_runs(decodings: Sequence[StoredDecoding]) -> list[Run]:
-    """Turn decodings into runs, by reading their settings and giving each a name that tells it from the others."""
-    root = os.path.commonpath([decoding.work for decoding in decodings])
-    return [
-        Run(d, Settings.of(d.scores), str(Path(d.work.relative_to(root), d.experiment.name, d.inference_tag)))
-        for d in decodings
-    ]
-
-
 def _group_runs(runs: Sequence[Run]) -> list[System]:
     """Group the runs of one set into systems, in the order of their first runs."""
-    without_seeds = {run.name: run.settings.complete and run.settings.effective(seeds=False) for run in runs}
+    without_seeds = {run: run.settings.complete and run.settings.effective(seeds=False) for run in runs}
 
     def alike(first: Run, second: Run) -> bool:
-        return bool(without_seeds[first.name]) and without_seeds[first.name] == without_seeds[second.name]
+        """Return whether two runs are known to have the same settings, apart from their seeds."""
+        return bool(without_seeds[first]) and without_seeds[first] == without_seeds[second]
 
     groups = [part for group in _groups(runs, alike) for part in _with_distinct_seeds(group)]
-    order = [run.name for run in runs]
-    return [System(group) for group in sorted(groups, key=lambda group: order.index(group[0].name))]
+    return [System(group) for group in sorted(groups, key=lambda group: runs.index(group[0]))]
 
 
 def _with_distinct_seeds(runs: list[Run]) -> list[list[Run]]:
@@ -204,7 +171,7 @@ def _with_distinct_seeds(runs: list[Run]) -> list[list[Run]]:
     settings = [run.settings.effective(seeds=True) for run in runs]
     if all(settings.count(values) == 1 for values in settings):
         return [runs]
-    for place in (lambda run: run.decoding.work), (lambda run: run.decoding.inference_tag):
+    for place in (lambda run: run.work), (lambda run: run.inference_tag):
         if len(places := dict.fromkeys(map(place, runs))) > 1:
             parts = [[run for run in runs if place(run) == value] for value in places]
             return [group for part in parts for group in _with_distinct_seeds(part)]
@@ -246,7 +213,7 @@ def _find_row(pattern: str, systems: Sequence[System]) -> System | None:
 def _named(systems: Sequence[System], names: Sequence[Sequence[str]]) -> dict[str, System]:
     """Return the systems by the names of their rows, with those that the user named first."""
     chosen = [(name, system) for pattern, name in names if (system := _find_row(pattern, systems))]
-    rest = [(system.name, system) for system in systems if all(system is not other for _, other in chosen)]
+    rest = [(system.name, system) for system in systems if system not in dict(chosen).values()]
     if not len(chosen + rest) == len(named := dict(chosen + rest)) == len(systems):
         raise AacError("--name gives one row two names, or two rows one name")
     return named
@@ -255,18 +222,18 @@ def _named(systems: Sequence[System], names: Sequence[Sequence[str]]) -> dict[st
 def _table(systems: dict[str, System], wanted: Sequence[str], pattern: str | None) -> Table:
     """Build one set's table: each system's scores, and their differences from the row that `pattern` matches."""
     runs = [run for system in systems.values() for run in system.runs]
-    first, notes = runs[0].decoding, _provenance_notes(systems)
+    first, notes = runs[0], _provenance_notes(systems)
     for run in runs[1:]:
-        require_pairable(first, run.decoding)
+        require_pairable(first, run)
     if not (baseline := _find_row(pattern, list(systems.values())) if pattern else None):
         baseline = next(iter(systems.values()))
         notes += [f"The baseline {pattern} has no scores on this set, so the first row stands in."] if pattern else []
     clips, (metrics, left_out) = len(first.names), _choose_metrics(runs, wanted)
-    scored = {(run.name, name): run.decoding.score(name) for run in runs for name in metrics}
+    scored = {(run, name): run.score(name) for run in runs for name in metrics}
 
     def by_seed(seeds: list[list[Run]], name: str) -> list[Score]:
         """Return a metric's score for each seed, averaged over that seed's decodings."""
-        return [average([scored[run.name, name] for run in seed]) for seed in seeds]
+        return [average([scored[run, name] for run in seed]) for seed in seeds]
 
     rows = []
     usual, unusual = differing([system.settings for system in systems.values()], baseline.settings)
@@ -280,7 +247,7 @@ def _table(systems: dict[str, System], wanted: Sequence[str], pattern: str | Non
             change = None if system is baseline else difference_over_seeds(*sides, clips, bool(paired), members)
             spread = statistics.stdev(values) if len(values) > 1 else None
             scores[name] = Cell(statistics.fmean(values), spread, values, change)
-        folders, complete = [str(run.decoding.folder) for run in system.runs], system.settings.complete
+        folders, complete = [str(run.folder) for run in system.runs], system.settings.complete
         seeds, is_baseline = len(system.seeds), system is baseline
         rows.append(Row(title, folders, seeds, is_baseline, bool(paired), settings, complete, scores, system.cautions))
     return Table(first.set, clips, metrics, usual, rows, notes + left_out)
@@ -288,13 +255,13 @@ def _table(systems: dict[str, System], wanted: Sequence[str], pattern: str | Non
 
 def _choose_metrics(runs: Sequence[Run], wanted: Sequence[str]) -> tuple[list[str], list[str]]:
     """Return the metrics that a table shows, and notes on the usual ones that it leaves out because runs lack them."""
-    present = list(dict.fromkeys(name for run in runs for name in run.decoding.metric_names))
-    lacking = {name: [run.name for run in runs if name not in run.decoding.metric_names] for name in present}
+    present = list(dict.fromkeys(name for run in runs for name in run.metric_names))
+    lacking = {name: [run.name for run in runs if name not in run.metric_names] for name in present}
     if wanted:
         names = [full for name in wanted for full in ([name] if name in present else resolve_names([name]))]
         for name in names:
             if without := lacking.get(name, [run.name for run in runs]):
-                raise AacError(f"{runs[0].decoding.set}: {label(name)} was not computed for {listing(without)}")
+                raise AacError(f"{runs[0].set}: {label(name)} was not computed for {listing(without)}")
         return list(dict.fromkeys(names)), []
     common = [name for name in present if not lacking[name]]
     left_out = [name for name in (_HEADLINES if common else present) if lacking.get(name)]
@@ -307,11 +274,11 @@ def _provenance_notes(systems: dict[str, System]) -> list[str]:
     """Return notes on what makes the rows less comparable: mixed work folders, shared training, other tokenizers."""
     notes = []
     for name, system in systems.items():
-        if len({run.decoding.work for run in system.runs}) > 1:
+        if len({run.work for run in system.runs}) > 1:
             notes.append(f"{name} has seeds from several work folders, whose training data were not compared.")
         if len(system.seeds) > 1 and system.seeds[0][0].shares_training(system.seeds[1][0]):
             notes.append(f"{name} has several seeds of decoding, but one of training.")
-    tokenizers = {run.decoding.scores["tokenizer"].partition(",")[0] for s in systems.values() for run in s.runs}
+    tokenizers = {run.scores["tokenizer"].partition(",")[0] for s in systems.values() for run in s.runs}
     if len(tokenizers) > 1:
         notes.append(f"The runs were scored with different tokenizers: {' and '.join(sorted(tokenizers))}.")
     return notes

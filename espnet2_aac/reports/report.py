@@ -28,9 +28,8 @@ from espnet2_aac.metrics.cider import CiderD
 from espnet2_aac.metrics.statistics import Difference, difference
 from espnet2_aac.migrations import read_ranked
 from espnet2_aac.progress import progress
-from espnet2_aac.reports.compare import read_runs
 from espnet2_aac.reports.settings import describe, differing
-from espnet2_aac.reports.stored import StoredDecoding, find_decodings, require_pairable
+from espnet2_aac.reports.stored import Run, find_decodings, read_runs, require_pairable
 from espnet2_aac.reports.tables import missing_metrics, span
 
 logger = logging.getLogger(__name__)
@@ -119,19 +118,20 @@ def write_stored_report(path: Path, folder: Path, baseline_folder: Path | None, 
         AacError: if the files have changed since scoring, or if a file that we did not write would be replaced.
     """
     require_replaceable(path)
-    decodings = [system := _only_decoding(folder)]
+    folders = [_only_decoding(folder)]
     if baseline_folder:
-        decodings.append(baseline := _only_decoding(baseline_folder, system.set))
+        folders.append(_only_decoding(baseline_folder, folders[0].name))
+    system, *baselines = runs = read_runs(folders)
+    title, notes, differences = system.name, system.scores["system"]["departures"], {}
+    for baseline in baselines:
         require_pairable(system, baseline)
-    runs, outputs = read_runs(decodings), list(map(_read_output, decodings))
-    title, notes, differences = runs[0].name, system.scores["system"]["departures"], {}
-    if baseline_folder:
-        title = f"{runs[0].name} (system) against {runs[1].name} (baseline)"
+        title = f"{system.name} (system) against {baseline.name} (baseline)"
         shared = [name for name in system.metric_names if name in baseline.metric_names]
         differences = {name: difference(system.score(name), baseline.score(name), len(system.names)) for name in shared}
-        usual, (unusual, _) = differing([run.settings for run in runs], runs[1].settings)
+        usual, (unusual, _) = differing([system.settings, baseline.settings], baseline.settings)
         notes = [f"The system has {describe(unusual)}. The baseline has {describe(usual)}."] if unusual else []
-        notes += _by_role(output.scores["system"]["departures"] for output in outputs)
+        notes += _by_role(run.scores["system"]["departures"] for run in runs)
+    outputs = list(map(_read_output, runs))
     links = (_copy_audio if copy_audio else _link_audio)(system.clips, path)
     page = _page(f"{title}: {system.set}", system.clips, links, outputs, {"Notes": notes}, differences, None)
     write_output(path, page.encode())
@@ -142,23 +142,23 @@ def audio_folder(page: Path) -> Path:
     return page.with_name(f"{page.stem}_audio")
 
 
-def _only_decoding(folder: Path, preferred_set: str | None = None) -> StoredDecoding:
-    """Return the one scored decoding below a folder, choosing by `preferred_set` if there are several."""
+def _only_decoding(folder: Path, preferred_set: str | None = None) -> Path:
+    """Return the folder of the one scored decoding below a folder, choosing by `preferred_set` if there are several."""
     found = find_decodings(folder)
-    found = [decoding for decoding in found if decoding.set == preferred_set] or found
+    found = [decoding for decoding in found if decoding.name == preferred_set] or found
     if len(found) > 1:
-        raise AacError(f"{folder}: holds {len(found)} decodings. Name one: {listing(str(d.folder) for d in found)}")
+        raise AacError(f"{folder}: holds {len(found)} decodings. Name one: {listing(map(str, found))}")
     return found[0]
 
 
-def _read_output(decoding: StoredDecoding) -> Output:
+def _read_output(run: Run) -> Output:
     """Read a decoding's captions and ranked candidates, and check that they belong together."""
-    captions, ranked = decoding.captions.candidates, read_ranked(path := decoding.folder / "ranked.jsonl")
-    was_edited = any("captions.csv" in caution for caution in decoding.scores["system"]["cautions"])
-    for clip, caption in zip(decoding.clips, captions, strict=True):
+    captions, ranked = run.captions.candidates, read_ranked(path := run.folder / "ranked.jsonl")
+    was_edited = any("captions.csv" in caution for caution in run.scores["system"]["cautions"])
+    for clip, caption in zip(run.clips, captions, strict=True):
         if clip.id not in ranked or not (was_edited or ranked[clip.id].hypotheses[0].text.split() == caption.split()):
             raise AacError(f"{path}: does not rank the caption of {clip.name!r} first. Run stages 11 and 12 again")
-    return Output(captions, [ranked[clip.id].hypotheses for clip in decoding.clips], decoding.scores)
+    return Output(captions, [ranked[clip.id].hypotheses for clip in run.clips], run.scores)
 
 
 def _page(

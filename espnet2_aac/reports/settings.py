@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from espnet2_aac.data.formats import Record
@@ -16,40 +15,26 @@ _UNUSED_BY = {
     "beam": re.compile(r"inference\.((sample_conf|rerank_conf|embedder|fluency).*|tune_rerank|seed)"),
     "sample": re.compile(r"inference\.beam_conf.*"),
 }
-_WEIGHT = "inference.rerank_conf."
 
 
-@dataclass(frozen=True)
 class Settings:
-    """The settings that a decoding's scores depend on.
+    """The settings that a decoding's scores depend on, read from the part `system` of its `scores.json`.
 
     Attributes:
         stored: The values, under flat keys such as `finetune.optim_conf.lr`.
         complete: Whether the settings of both training and decoding are known.
         lists_all: Whether a key that is absent was not set. Otherwise its value is unknown.
+        members: The tags of the ensemble's members, or none if the system is one model.
+        trained_here: Whether the model comes from this experiment's training, as an ensemble or an import does not.
     """
 
-    stored: Record
-    complete: bool = True
-    lists_all: bool = True
-
-    @classmethod
-    def of(cls, scores: Record) -> "Settings":
-        """Return the settings that a record of `scores.json` holds."""
-        system = scores["system"]
-        return cls(system["settings"], system.get("settings_complete", True), system.get("lists_all_settings", True))
-
-    @property
-    def members(self) -> list[str]:
-        """The tags of the ensemble's members, or none if the system is one model."""
-        tags = self.stored.get("ensemble_tags") or []
-        return tags.split() if isinstance(tags, str) else list(tags)
-
-    @property
-    def trained_here(self) -> bool:
-        """Whether the model comes from this experiment's training, as an ensemble or an imported model does not."""
-        model = self.stored.get("inference_aac_model")
-        return not self.members and (not model or (model.endswith(".pth") and "/" not in model))
+    def __init__(self, system: Record) -> None:
+        self.stored: Record = system["settings"]
+        self.complete: bool = system.get("settings_complete", True)
+        self.lists_all: bool = system.get("lists_all_settings", True)
+        tags, model = self.stored.get("ensemble_tags") or [], self.stored.get("inference_aac_model")
+        self.members: list[str] = tags.split() if isinstance(tags, str) else tags
+        self.trained_here = not self.members and (not model or (model.endswith(".pth") and "/" not in model))
 
     def applies(self, key: str) -> bool:
         """Return whether a setting is known, and has an effect on this run."""
@@ -60,18 +45,22 @@ class Settings:
 
     def value(self, key: str) -> Any:
         """Return a setting's value. One that is empty or absent is None, or 0 if it is a reranking weight."""
-        if (value := self.stored.get(key)) not in (None, "", []):
-            return value
-        return 0 if key.startswith(_WEIGHT) else None
+        value = self.stored.get(key)
+        return _unset(key) if value in (None, "", []) else value
 
     def effective(self, *, seeds: bool, decoding: bool = True) -> Record:
         """Return the settings that are set and have an effect, with or without the seeds and those of decoding."""
         return {
             key: self.value(key)
             for key in self.stored
-            if self.applies(key) and self.value(key) != Settings({}).value(key)
+            if self.applies(key) and self.value(key) != _unset(key)
             if (seeds or not _is_seed(key)) and (decoding or not _DECODING.fullmatch(key))
         }
+
+    def same_training(self, other: "Settings") -> bool:
+        """Return whether both models are known to have been trained with the same settings and seeds."""
+        known = all(settings.complete and settings.trained_here for settings in (self, other))
+        return known and self.effective(seeds=True, decoding=False) == other.effective(seeds=True, decoding=False)
 
 
 def differing(systems: Sequence[Settings], baseline: Settings) -> tuple[Record, list[Record]]:
@@ -100,6 +89,11 @@ def differing(systems: Sequence[Settings], baseline: Settings) -> tuple[Record, 
 def describe(settings: Record) -> str:
     """Write settings as one line of text, such as `lr 0.002, method beam`."""
     return ", ".join(f"{key} {_format_value(value)}" for key, value in settings.items())
+
+
+def _unset(key: str) -> int | None:
+    """Return the value of a setting that is not set: 0 for a reranking weight, and None for any other."""
+    return 0 if key.startswith("inference.rerank_conf.") else None
 
 
 def _is_seed(key: str) -> bool:

@@ -2,71 +2,53 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 from espnet2_aac.data.datadir import Clip, read_data_dir
-from espnet2_aac.data.formats import Record
 from espnet2_aac.errors import AacError, listing
 from espnet2_aac.metrics import CaptionSet, PooledMetric, catalog
 from espnet2_aac.metrics.score import candidates_for, text_digest
 from espnet2_aac.metrics.statistics import Score, mean_score
 from espnet2_aac.migrations.scores import read_scores
+from espnet2_aac.reports.settings import Settings
 
 _LAYOUT = ("exp", "*", "decode", "*", "*", "scores.json")
 
 
-@dataclass(frozen=True)
-class StoredDecoding:
-    """One system's scored captions for one set, in the folder whose absolute path is `folder`."""
+class Run:
+    """One system's scored captions for one set, as stage 12 stored them.
 
-    folder: Path
+    Args:
+        folder: The absolute path of the folder with `scores.json`.
+        root: The folder that holds the work folders of all runs that are shown together.
 
-    @property
-    def set(self) -> str:
-        """The name of the set that was scored."""
-        return self.folder.name
+    Attributes:
+        set: The name of the set that was scored.
+        name: `tag/inference_tag`, after the work folder's path below `root`.
+        scores: The record of `scores.json`.
+        names: The clips' file names, in the order in which every command resamples them.
+        metric_names: The names of the metrics that were computed.
+    """
 
-    @property
-    def inference_tag(self) -> str:
-        """The name of the decoding within its experiment."""
-        return self.folder.parent.name
-
-    @property
-    def experiment(self) -> Path:
-        """The experiment's folder, `exp/<tag>`."""
-        return self.folder.parents[2]
-
-    @property
-    def work(self) -> Path:
-        """The work folder, which holds `exp` and `data`."""
-        return self.experiment.parent.parent
-
-    @property
-    def data(self) -> Path:
-        """The set's data directory."""
-        return self.work / "data" / self.set
-
-    @cached_property
-    def scores(self) -> Record:
-        """The record of `scores.json`."""
-        return read_scores(self.folder)
-
-    @cached_property
-    def names(self) -> list[str]:
-        """The clips' file names, in the order in which every command resamples them."""
-        return sorted(self.scores["per_clip"])
+    def __init__(self, folder: Path, root: str) -> None:
+        self.folder = folder
+        self.set = folder.name
+        self.inference_tag = folder.parent.name
+        self.experiment = folder.parents[2]
+        self.work = folder.parents[4]
+        self.data = self.work / "data" / self.set
+        self.name = str(Path(self.work.relative_to(root), self.experiment.name, self.inference_tag))
+        self.scores = read_scores(folder)
+        self.settings = Settings(self.scores["system"])
+        self.names = sorted(self.scores["per_clip"])
+        self.metric_names = list(self.scores["confidence_intervals"])
 
     @cached_property
     def clips(self) -> list[Clip]:
         """The data directory's clips, sorted by file name."""
         return sorted(read_data_dir(self.data), key=lambda clip: clip.name)
-
-    @property
-    def metric_names(self) -> list[str]:
-        """The names of the metrics that were computed."""
-        return list(self.scores["confidence_intervals"])
 
     @cached_property
     def later_edits(self) -> list[str]:
@@ -101,9 +83,21 @@ class StoredDecoding:
             raise AacError(f"{self.data}: has changed since {self.folder} was scored. Run stage 12 again")
         return score
 
+    def shares_training(self, other: "Run") -> bool:
+        """Return whether two runs use the same weights, or checkpoints of the same training run."""
+        if self.scores["system"]["model"] == other.scores["system"]["model"]:
+            return True
+        return self.experiment == other.experiment and self.settings.same_training(other.settings)
 
-def find_decodings(folder: Path) -> list[StoredDecoding]:
-    """Return the scored decodings in a work folder, an experiment, or any folder down to one set's results.
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """Read the folders that `find_decodings` returned, and give each run a name that tells it from the others."""
+    root = os.path.commonpath([folder.parents[4] for folder in folders])
+    return [Run(folder, root) for folder in folders]
+
+
+def find_decodings(folder: Path) -> list[Path]:
+    """Return the folders of the scored decodings in a work folder, an experiment, or any folder down to one set's results.
 
     Raises:
         AacError: if there is none.
@@ -114,10 +108,10 @@ def find_decodings(folder: Path) -> list[StoredDecoding]:
     paths = [path for start in range(len(_LAYOUT)) for path in root.glob("/".join(_LAYOUT[start:]))]
     if not (paths := [path for path in paths if path.match("/".join(_LAYOUT[1:]))]):
         raise AacError(f"{folder}: holds no {'/'.join(_LAYOUT)}, which stage 12 writes")
-    return [StoredDecoding(path.parent) for path in sorted(paths, key=_natural_order)]
+    return [path.parent for path in sorted(paths, key=_natural_order)]
 
 
-def require_pairable(first: StoredDecoding, second: StoredDecoding) -> None:
+def require_pairable(first: Run, second: Run) -> None:
     """Raise an `AacError` unless two decodings were scored on the same clips and against the same references."""
     both = f"{first.folder} and {second.folder} cannot be paired"
     if apart := sorted(set(first.names) ^ set(second.names)):
