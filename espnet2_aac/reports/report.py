@@ -9,7 +9,7 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from urllib.parse import quote
@@ -58,14 +58,6 @@ class Output:
     scores: Record
 
 
-@dataclass(frozen=True)
-class WordErrors:
-    """The words that a caption misses, and those that it invents."""
-
-    missed: list[str]  # two references have it, or the only one, and the caption has not
-    invented: list[str]  # the caption has it, and no reference
-
-
 class Vocabulary:
     """Finds the words that captions miss or invent, regardless of their endings.
 
@@ -76,11 +68,14 @@ class Vocabulary:
         counts = Counter(word for text in texts for word in normalize_caption(text).split())
         self._forms = {_stem(word): word for word, _ in reversed(counts.most_common())}
 
-    def errors(self, caption: str, references: Sequence[str]) -> WordErrors:
-        """Compare a caption's content words with those of its references."""
+    def errors(self, caption: str, references: Sequence[str]) -> dict[str, list[str]]:
+        """Return the content words that a caption has `missed` and those that it has `invented`.
+
+        A word is missed if two references have it, or the only one. It is invented if no reference has it.
+        """
         said, heard = self._words(caption), Counter(word for text in references for word in self._words(text))
         agreed = {word for word, count in heard.items() if count >= min(2, len(references))}
-        return WordErrors(sorted(agreed - said), sorted(said - heard.keys()))
+        return {"missed": sorted(agreed - said), "invented": sorted(said - heard.keys())}
 
     def _words(self, text: str) -> set[str]:
         """Return the content words of a text, each in its most common form."""
@@ -185,7 +180,7 @@ def _page(
                 "caption": caption,
                 "scores": [output.scores["per_clip"][clip.name][name] for name in metrics],
                 "candidates": _candidates(nbest, scorers, cider, clip.captions),
-                **asdict(vocabulary.errors(caption, clip.captions)),
+                **vocabulary.errors(caption, clip.captions),
             }
             for clip, caption, nbest in zip(clips, output.captions, output.lists, strict=True)
         ]
@@ -195,7 +190,7 @@ def _page(
     environment = Environment(loader=PackageLoader("espnet2_aac.reports"), autoescape=True)
     return environment.get_template("report.html").render(
         title=title,
-        cautions=_by_role(output.scores["system"].get("cautions", ()) for output in outputs),
+        cautions=_by_role(output.scores["system"]["cautions"] for output in outputs),
         totals=_totals(outputs, differences),
         missing=_by_role(missing_metrics(output.scores) for output in outputs),
         data={"metrics": list(map(label, metrics)), "clips": rows, "systems": list(map(system_data, outputs))},
@@ -242,6 +237,7 @@ def _link_audio(clips: Sequence[Clip], page: Path) -> list[str | None]:
         return [None] * len(clips)
 
     def link(clip: Clip) -> str:
+        """Return the URL of a clip's audio file, with the times at which a browser starts and stops playing."""
         times = ",".join(f"{seconds:f}" for seconds in clip.span or () if seconds != TO_THE_END)
         return _href(clip.path, page) + (f"#t={times}" if times else "")
 

@@ -13,7 +13,7 @@ from selenium.webdriver.support.ui import WebDriverWait
 from espnet2_aac.audio.clips import duration
 from espnet2_aac.data.datadir import Clip, read_data_dir, write_data_dir
 from espnet2_aac.decode.hypothesis import Hypothesis
-from espnet2_aac.reports.report import Output, Vocabulary, WordErrors, write_report
+from espnet2_aac.reports.report import Output, Vocabulary, write_report
 from test.reports.runs import BEAM
 from test.support.tiny import ROOT, write_noise
 
@@ -85,8 +85,11 @@ def write_plain(path, clips):
 def test_missed_and_invented_words_ignore_endings_and_function_words():
     references = ["Birds are chirping in the rain.", "A bird chirps while cars pass", "Rain, a car and a humming glass"]
     vocabulary = Vocabulary([*references, "cars"])
-    assert vocabulary.errors("some birds chirped as a dog hums", references) == WordErrors(["cars", "rain"], ["dog"])
-    assert vocabulary.errors("glasses passing", ["a glass rings"]) == WordErrors(["rings"], ["pass"])
+    assert vocabulary.errors("some birds chirped as a dog hums", references) == {
+        "missed": ["cars", "rain"],
+        "invented": ["dog"],
+    }
+    assert vocabulary.errors("glasses passing", ["a glass rings"]) == {"missed": ["rings"], "invented": ["pass"]}
 
 
 @pytest.mark.parametrize(
@@ -95,7 +98,7 @@ def test_missed_and_invented_words_ignore_endings_and_function_words():
 )
 def test_a_words_forms_are_one_word(forms):
     first, *others = forms.split()
-    assert all(Vocabulary(others).errors(other, [first]) == WordErrors([], []) for other in others)
+    assert all(Vocabulary(others).errors(other, [first]) == {"missed": [], "invented": []} for other in others)
 
 
 def test_without_audio_the_page_says_so_and_has_no_player(tmp_path):
