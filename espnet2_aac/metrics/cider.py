@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -20,6 +20,7 @@ _ORDERS, _SIGMA, _SCALE = 4, 6.0, 10.0
 _STEPS = 10  # tuned weights are tenths that add up to 1
 
 type Ngram = tuple[str, ...]
+type Qualities = Sequence[dict[str, float]]  # for each clip, each candidate's score by its text
 type _Mix = tuple[float, ...]  # each scorer's weight, in tenths
 
 
@@ -76,6 +77,7 @@ class CiderD:
                 holders[ngram].append((index, weight, weight / vector.norms[len(ngram) - 1]))
 
         def score(candidate: _Vector) -> float:
+            """Return one candidate's CIDEr-D: its clipped cosine with each reference, less a penalty for length."""
             penalties = [math.exp(-((candidate.length - other.length) ** 2) / (2 * _SIGMA**2)) for other in vectors]
             total = sum(
                 min(weight, limit) * unit / candidate.norms[len(ngram) - 1] * penalties[index]
@@ -112,25 +114,20 @@ class Tuning:
     oracle_score: float
 
 
-def candidate_scores(
-    lists: Sequence[Sequence[Hypothesis]], references: Sequence[Sequence[str]]
-) -> list[dict[str, float]]:
+def candidate_scores(lists: Sequence[Sequence[Hypothesis]], references: Sequence[Sequence[str]]) -> Qualities:
     """Return for each clip a mapping from the text of each of its candidates to that candidate's CIDEr-D."""
     cider, texts = CiderD(references), [[hypothesis.text for hypothesis in nbest] for nbest in lists]
     scores = map(cider.scores, texts, references)
     return [dict(zip(*clip, strict=True)) for clip in zip(texts, scores, strict=True)]
 
 
-def oracle_score(scores: Sequence[dict[str, float]]) -> float:
+def oracle_score(scores: Qualities) -> float:
     """Return the mean score of a reranker that always picks a clip's best candidate."""
     return float(np.mean([max(known.values()) for known in scores]))
 
 
 def tune_weights(
-    lists: Sequence[Sequence[Hypothesis]],
-    scores: Sequence[dict[str, float]],
-    start: Mapping[str, float],
-    is_fluent: IsFluent | None,
+    lists: Sequence[Sequence[Hypothesis]], scores: Qualities, start: Mapping[str, float], is_fluent: IsFluent | None
 ) -> Tuning:
     """Find the reranking weights under which the winners of the n-best lists score best.
 
@@ -144,8 +141,7 @@ def tune_weights(
         is_fluent: The fluency filter that reranking uses, if any.
     """
     names = [name for name, weight in start.items() if weight]
-    table = _Table(lists, scores, names, is_fluent)
-    result = cache(table.result)
+    result = cache(_mix_scorer(lists, scores, names, is_fluent))
     origin = tuple(round(_STEPS * start[name] / sum(start.values()), 9) for name in names)
 
     def merit(mix: _Mix) -> tuple[float, float]:
@@ -165,6 +161,7 @@ def tune_weights(
 
 
 def _require_two_clips(references: Sequence[Sequence[str]]) -> None:
+    """Raise an `AacError` if a set has fewer than the two clips that CIDEr-D needs."""
     if len(references) < 2:
         raise AacError("CIDEr-D weighs n-grams over a set, so it needs at least 2 clips")
 
@@ -183,36 +180,32 @@ def _neighbours(mix: _Mix) -> list[_Mix]:
     ]
 
 
-class _Table:
-    """Holds n-best lists as padded arrays, to find quickly which captions `rerank` would pick under a mix."""
+def _mix_scorer(
+    lists: Sequence[Sequence[Hypothesis]], scores: Qualities, names: Sequence[str], is_fluent: IsFluent | None
+) -> Callable[[_Mix], float]:
+    """Return a function that gives the mean score of the captions that `rerank` would pick under a mix of weights.
 
-    def __init__(
-        self,
-        lists: Sequence[Sequence[Hypothesis]],
-        scores: Sequence[dict[str, float]],
-        names: Sequence[str],
-        is_fluent: IsFluent | None,
-    ) -> None:
-        self._lists = [sorted(nbest, key=lambda h: -h.log_prob) for nbest in lists]  # so ties go to the likelier
-        shape = len(lists), max(map(len, lists))
-        self._values, self._quality = np.zeros((len(names), *shape)), np.zeros(shape)
-        self._real = np.arange(shape[1]) < np.array([[len(nbest)] for nbest in lists])
-        self._values[:, self._real] = [[h.scores[name] for nbest in self._lists for h in nbest] for name in names]
-        self._quality[self._real] = [
-            known[h.text] for nbest, known in zip(self._lists, scores, strict=True) for h in nbest
-        ]
-        self._is_fluent, self._asked, self._disfluent = is_fluent, np.zeros(shape, bool), np.zeros(shape, bool)
+    It holds the n-best lists as padded arrays of (clips, candidates), since tuning calls it thousands of times.
+    """
+    lists = [sorted(nbest, key=lambda h: -h.log_prob) for nbest in lists]  # so ties go to the likelier
+    clips, shape = np.arange(len(lists)), (len(lists), max(map(len, lists)))
+    real = np.arange(shape[1]) < np.array([[len(nbest)] for nbest in lists])
+    by_scorer, quality = np.zeros((len(names), *shape)), np.zeros(shape)
+    by_scorer[:, real] = [[h.scores[name] for nbest in lists for h in nbest] for name in names]
+    quality[real] = [known[h.text] for nbest, known in zip(lists, scores, strict=True) for h in nbest]
+    asked, disfluent = np.zeros(shape, bool), np.zeros(shape, bool)
 
-    def result(self, mix: _Mix) -> float:
+    def winners_score(mix: _Mix) -> float:
         """Return the mean score of the captions that win under these weights."""
-        totals = sum(tenths / _STEPS * values for tenths, values in zip(mix, self._values, strict=True))
-        clips = np.arange(len(self._lists))
+        totals = sum(tenths / _STEPS * values for tenths, values in zip(mix, by_scorer, strict=True))
         while True:  # the detector is asked only about captions that would win
-            fluent = self._real & ~self._disfluent
-            allowed = np.where(fluent.any(axis=1, keepdims=True), fluent, self._real)
+            fluent = real & ~disfluent
+            allowed = np.where(fluent.any(axis=1, keepdims=True), fluent, real)
             winners = np.where(allowed, totals, -np.inf).argmax(axis=1)
-            new = clips[~self._asked[clips, winners]]
-            if self._is_fluent is None or not len(new):
-                return float(self._quality[clips, winners].mean())
-            verdicts = self._is_fluent([self._lists[clip][winners[clip]].text for clip in new])
-            self._asked[new, winners[new]], self._disfluent[new, winners[new]] = True, np.logical_not(verdicts)
+            new = clips[~asked[clips, winners]]
+            if is_fluent is None or not len(new):
+                return float(quality[clips, winners].mean())
+            verdicts = is_fluent([lists[clip][winners[clip]].text for clip in new])
+            asked[new, winners[new]], disfluent[new, winners[new]] = True, np.logical_not(verdicts)
+
+    return winners_score

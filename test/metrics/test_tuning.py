@@ -1,4 +1,4 @@
-import itertools
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -39,10 +39,10 @@ def test_the_reported_gain_is_that_of_reranking_and_no_mix_of_tenths_does_better
 
 def test_ten_scorers_take_a_small_share_of_their_92378_mixes(monkeypatch):
     lists, qualities = noisy_lists({f"s{index}": 0.2 if index in (3, 7) else 3.0 for index in range(10)})
-    tried, real = itertools.count(), tuning._Table.result
-    monkeypatch.setattr(tuning._Table, "result", lambda *arguments: (next(tried), real(*arguments))[1])
+    scorer = Mock(wraps=tuning._mix_scorer(lists, qualities, list(lists[0][0].scores), None))
+    monkeypatch.setattr(tuning, "_mix_scorer", lambda *arguments: scorer)
     found = tune_weights(lists, qualities, dict.fromkeys(lists[0][0].scores, 1.0), None)
-    assert found.weights["s3"] + found.weights["s7"] == pytest.approx(1) and next(tried) < 2000
+    assert found.weights["s3"] + found.weights["s7"] == pytest.approx(1) and 0 < scorer.call_count < 2000
 
 
 def test_weights_that_no_mix_beats_are_kept():
