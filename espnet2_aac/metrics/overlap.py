@@ -27,6 +27,7 @@ class Bleu(PooledMetric):
         counts = np.array(list(map(self._counts, captions.tokenized.candidates, captions.tokenized.references)))
 
         def resample(draws: np.ndarray) -> np.ndarray:
+            """Return the BLEU of each resample of the clips, from its pooled counts."""
             totals = draws @ counts
             precisions = totals[:, 2::2] / np.maximum(totals[:, 3::2], 1)
             brevity = np.exp(np.minimum(0, 1 - totals[:, 1] / np.maximum(totals[:, 0], 1e-9)))
@@ -81,4 +82,5 @@ class Meteor(PooledMetric):
 
 
 def _ngrams(words: list[str], n: int) -> Counter[tuple[str, ...]]:
+    """Count each run of `n` words in a caption."""
     return Counter(tuple(words[start : start + n]) for start in range(len(words) - n + 1))

@@ -5,7 +5,7 @@ Such captions use few words, break off, and fill up with stock phrases.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -35,10 +35,14 @@ class VocabularySize(PooledMetric):
 
     def restore(self, captions: CaptionSet, value: float, per_clip: Sequence[float]) -> Score:
         """Find the clips that use each word, so that a resample can count the words that it still has."""
-        users = _clips_by_item(set(candidate.split()) for candidate in captions.tokenized.candidates)
+        users = defaultdict(list)
+        for clip, candidate in enumerate(captions.tokenized.candidates):
+            for word in set(candidate.split()):
+                users[word].append(clip)
 
         def resample(draws: np.ndarray) -> np.ndarray:
-            return sum((draws[:, clips].any(axis=1) for clips in users), np.zeros(len(draws)))
+            """Return the number of distinct words in each resample of the clips."""
+            return sum((draws[:, clips].any(axis=1) for clips in users.values()), np.zeros(len(draws)))
 
         return Score(value, per_clip, resample, shrinks=True)
 
@@ -60,9 +64,9 @@ class TopTrigram(AbsMetric):
 
     def compute(self, captions: CaptionSet) -> Score:
         """Score a caption that holds the most common 3-gram as 1, and any other as 0."""
-        holds = np.zeros(len(captions.names))
-        holds[max(_clips_by_item(map(phrases, captions.tokenized.candidates)), key=len, default=[])] = 1
-        return mean_score(holds)
+        shares = phrase_shares(captions.tokenized.candidates)
+        most_common = max(shares, key=shares.__getitem__, default=None)
+        return mean_score([most_common in phrases(caption) for caption in captions.tokenized.candidates])
 
 
 def dangles(caption: str) -> bool:
@@ -82,12 +86,3 @@ def phrase_shares(captions: Iterable[str]) -> dict[Phrase, float]:
     found = list(map(phrases, captions))
     counts = Counter(phrase for caption in found for phrase in caption)
     return {phrase: count / len(found) for phrase, count in counts.items()}
-
-
-def _clips_by_item(items_by_clip: Iterable[Iterable[Hashable]]) -> list[list[int]]:
-    """Return for each distinct word or phrase the indices of the clips that have it."""
-    clips = defaultdict(list)
-    for clip, items in enumerate(items_by_clip):
-        for item in items:
-            clips[item].append(clip)
-    return list(clips.values())

@@ -58,6 +58,7 @@ def average(scores: Sequence[Score]) -> Score:
     """Return the mean of several runs' scores on the same clips."""
 
     def resample(draws: np.ndarray) -> np.ndarray:
+        """Return the runs' mean score on each resample of the clips."""
         return np.mean([score.resample(draws) for score in scores], axis=0)
 
     return Score(float(np.mean([score.value for score in scores])), None, resample, scores[0].shrinks)
