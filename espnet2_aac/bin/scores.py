@@ -1,9 +1,8 @@
 """The commands for results: `score`, `compare`, `report` and `install-metrics`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
@@ -103,12 +102,11 @@ def install_metrics_command(words: Sequence[str] | None = None) -> None:
 
     from espnet2_aac.metrics import fense, java
 
-    (home := java.tools_home()).mkdir(parents=True, exist_ok=True)
-    steps = [partial(install, home) for install in (java.install_java, java.install_jars, java.install_corenlp)]
+    steps: list[Callable[[], None]] = [java.install_java, java.install_jars, java.install_corenlp]
     problems = []
-    for step in steps if args.no_fense else [*steps, partial(fense.fetch_fense_models)]:
+    for step in steps if args.no_fense else [*steps, fense.fetch_fense_models]:
         try:
-            with exclusive(home / "install"):
+            with exclusive(java.tools_home() / "install"):
                 step()
         except AacError as error:
             problems.append(str(error))

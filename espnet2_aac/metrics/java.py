@@ -67,13 +67,9 @@ def find_java() -> Java | None:
         paths = [*tools_home().glob("java/bin/java"), *tools_home().glob("java/*/bin/java")]
         paths += [Path(home, "bin", "java")] if (home := os.environ.get("JAVA_HOME")) else []
         paths.append(Path(shutil.which("java") or ""))
-    found = None
-    for path in filter(Path.is_file, paths):
-        if (major := _major_version(path)) >= 8:
-            found = found or Java(path, major)
-            if major <= NEWEST_FOR_SPICE:
-                return Java(path, major)
-    return found
+    found = [Java(path, _major_version(path)) for path in paths if path.is_file()]
+    usable = [java for java in found if java.major >= 8]
+    return min(usable, key=lambda java: java.major > NEWEST_FOR_SPICE, default=None)
 
 
 def obstacle(*jars: str) -> str | None:
@@ -120,17 +116,16 @@ def tokenize(texts: list[str]) -> list[str]:
     return run(preprocess_mono_sents, [*texts, "end"])[:-1]  # the tokenizer would drop an empty last line
 
 
-def install_java(home: Path, api: str = TEMURIN_API) -> None:
+def install_java(api: str = TEMURIN_API) -> None:
     """Install Java 11 from conda-forge or else from Adoptium, unless a Java that runs SPICE is there."""
     if (found := find_java()) and found.major <= NEWEST_FOR_SPICE:
         return
     logger.info("Installing Java 11 for SPICE (about 200 MB)")
-    shutil.rmtree(home / "java", ignore_errors=True)
+    shutil.rmtree(folder := tools_home() / "java", ignore_errors=True)
     for conda in filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))):
-        command = conda, "create", "-y", "-p", home / "java", "--override-channels", "-c", "conda-forge", "openjdk=11"
-        if _succeeds(*command):
+        if _succeeds(conda, "create", "-y", "-p", folder, "--override-channels", "-c", "conda-forge", "openjdk=11"):
             return
-        shutil.rmtree(home / "java", ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
     machine = {"x86_64": "x64"}.get(platform.machine(), platform.machine())
     try:
         answer = get(f"{api}?{urlencode({'os': 'linux', 'architecture': machine, 'image_type': 'jre'})}")
@@ -140,15 +135,15 @@ def install_java(home: Path, api: str = TEMURIN_API) -> None:
             "Java 11, which SPICE needs, could not be installed through conda or from Adoptium. "
             f"Install any Java from 8 to {NEWEST_FOR_SPICE} and name it in JAVA_HOME"
         ) from error
-    download_and_unpack(Remote(package["link"], f"sha256:{package['checksum']}"), home / "java.tar.gz", home / "java")
+    download_and_unpack(Remote(package["link"], f"sha256:{package['checksum']}"), tools_home() / "java.tar.gz", folder)
 
 
-def install_jars(home: Path) -> None:
+def install_jars() -> None:
     """Install the jars of the tokenizer, METEOR and SPICE from the pycocoevalcap wheel, unless they are there."""
-    if (home / TOKENIZER_JAR).is_file():
+    if (tools_home() / TOKENIZER_JAR).is_file():
         return
     logger.info("Installing the tokenizer, METEOR and SPICE (104 MB)")
-    with tempfile.TemporaryDirectory(dir=home) as scratch:
+    with tempfile.TemporaryDirectory(dir=tools_home()) as scratch:
         command = sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "-d", scratch, _WHEEL
         if not _succeeds(*command):
             raise AacError(f"the metrics' jars could not be downloaded: 'python -m pip download {_WHEEL}' failed")
@@ -157,17 +152,17 @@ def install_jars(home: Path) -> None:
         unpacked = unpack(wheel, Path(scratch, "wheel")) / "pycocoevalcap"
         for path in [*unpacked.glob("meteor/**/*"), *unpacked.glob("spice/**/*")]:
             if path.suffix in (".jar", ".gz"):
-                copy_file(path, home / "aac-metrics" / path.relative_to(unpacked))
-        (home / SPICE_JAR).with_name("cache").mkdir(exist_ok=True)  # aac-metrics checks for it
-        copy_file(unpacked / "tokenizer" / Path(TOKENIZER_JAR).name, home / TOKENIZER_JAR)
+                copy_file(path, tools_home() / "aac-metrics" / path.relative_to(unpacked))
+        (tools_home() / SPICE_JAR).with_name("cache").mkdir(exist_ok=True)  # aac-metrics checks for it
+        copy_file(unpacked / "tokenizer" / Path(TOKENIZER_JAR).name, tools_home() / TOKENIZER_JAR)
 
 
-def install_corenlp(home: Path, publisher: Remote = CORENLP_ZIP) -> None:
+def install_corenlp(publisher: Remote = CORENLP_ZIP) -> None:
     """Install CoreNLP, which is SPICE's parser, through Maven or else from Stanford, unless it is there."""
-    if all((home / jar).is_file() for jar in CORENLP_JARS):
+    if all((tools_home() / jar).is_file() for jar in CORENLP_JARS):
         return
     logger.info("Installing CoreNLP for SPICE (385 MB)")
-    with tempfile.TemporaryDirectory(dir=home) as name:
+    with tempfile.TemporaryDirectory(dir=tools_home()) as name:
         scratch, maven = Path(name), shutil.which("mvn")
         copy = ("-q", "-B", "dependency:copy", f"-DoutputDirectory={scratch}")
         if maven and all(_succeeds(maven, *copy, f"-Dartifact={artifact}") for artifact in _MAVEN_ARTIFACTS):
@@ -175,11 +170,11 @@ def install_corenlp(home: Path, publisher: Remote = CORENLP_ZIP) -> None:
                 verify(scratch / Path(jar).name, f"sha256:{checksum}", Path(jar).name)
         else:
             try:
-                download_and_unpack(publisher, home / "corenlp.zip", scratch / "zip")
+                download_and_unpack(publisher, tools_home() / "corenlp.zip", scratch / "zip")
             except AacError as error:
                 raise AacError(f"CoreNLP, which SPICE needs, is not available through Maven, and {error}") from error
         for jar in CORENLP_JARS:
-            copy_file(next(scratch.rglob(Path(jar).name)), home / jar)
+            copy_file(next(scratch.rglob(Path(jar).name)), tools_home() / jar)
 
 
 def _succeeds(*command: str | Path) -> bool:

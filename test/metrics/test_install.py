@@ -50,8 +50,8 @@ def test_java_comes_from_its_publisher_without_conda(home):
         package = {"link": f"{address}/jre", "checksum": hashlib.sha256(archive.getvalue()).hexdigest()}
         server.files["api"] = [{"binary": {"package": package}}]
         with pytest.raises(AacError, match="JAVA_HOME"):
-            java.install_java(home, f"{address}/gone")
-        java.install_java(home, f"{address}/api")
+            java.install_java(f"{address}/gone")
+        java.install_java(f"{address}/api")
     assert java.find_java() == java.Java(home / "java/jdk-11-jre/bin/java", 11)
 
 
@@ -61,8 +61,8 @@ def test_corenlp_comes_from_its_publisher_without_maven(home):
             zipped.writestr(f"stanford-corenlp-full-2015-12-09/{Path(jar).name}", jar)
     with serve(Files({"zip": archive.getvalue()})) as address:
         with pytest.raises(AacError, match="wrong sha1"):
-            java.install_corenlp(home, Remote(f"{address}/zip", "sha1:0"))
-        java.install_corenlp(home, Remote(f"{address}/zip", f"sha1:{hashlib.sha1(archive.getvalue()).hexdigest()}"))
+            java.install_corenlp(Remote(f"{address}/zip", "sha1:0"))
+        java.install_corenlp(Remote(f"{address}/zip", f"sha1:{hashlib.sha1(archive.getvalue()).hexdigest()}"))
     assert [(home / jar).read_text() for jar in java.CORENLP_JARS] == list(java.CORENLP_JARS)
 
 
@@ -80,11 +80,11 @@ def test_the_fluency_detector_is_kept_only_with_its_checksum(tmp_path, monkeypat
 
 
 def test_each_part_that_cannot_be_installed_is_named_and_the_others_are_still_tried(home, cli, monkeypatch):
-    def fail(folder):
+    def fail():
         raise AacError("no Java today")
 
     monkeypatch.setattr(java, "install_java", fail)
-    monkeypatch.setattr(java, "install_jars", lambda folder: (folder / "jars").touch())
-    monkeypatch.setattr(java, "install_corenlp", lambda folder: (folder / "corenlp").touch())
+    monkeypatch.setattr(java, "install_jars", lambda: (home / "jars").touch())
+    monkeypatch.setattr(java, "install_corenlp", lambda: (home / "corenlp").touch())
     assert "no Java today" in cli("install-metrics", "--no-fense", succeeds=False).err
     assert (home / "jars").exists() and (home / "corenlp").exists()
