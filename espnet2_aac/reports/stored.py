@@ -37,7 +37,7 @@ class Run:
         self.set = folder.name
         self.inference_tag = folder.parent.name
         self.experiment = folder.parents[2]
-        self.work = folder.parents[4]
+        self.work = self.experiment.parent.parent
         self.data = self.work / "data" / self.set
         self.name = str(Path(self.work.relative_to(root), self.experiment.name, self.inference_tag))
         self.scores = read_scores(folder)
@@ -92,12 +92,12 @@ class Run:
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
     """Read the folders that `find_decodings` returned, and give each run a name that tells it from the others."""
-    root = os.path.commonpath([folder.parents[4] for folder in folders])
+    root = os.path.commonpath([folder.parents[2].parent.parent for folder in folders])
     return [Run(folder, root) for folder in folders]
 
 
 def find_decodings(folder: Path) -> list[Path]:
-    """Return the folders of the scored decodings in a work folder, an experiment, or any folder down to one set's results.
+    """Return the folders of the scored decodings below a work folder, an experiment, or any folder within one.
 
     Raises:
         AacError: if there is none.
