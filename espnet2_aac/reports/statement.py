@@ -1,4 +1,7 @@
-"""Puts into sentences how a model was trained and decoded: its settings, or its departures from the paper."""
+"""Puts into sentences how a model was trained and decoded: its settings, or its departures from the paper.
+
+The sentences go into the keys of stored scores, so a change of wording makes stage 12 run again.
+"""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -22,7 +25,7 @@ STANDING = (
     "encoder is in evaluation mode, validation uses all captions, and decoder scores are kept from decoding "
     "(see docs/paper.md)."
 )
-# Its Table 2, on the 1,045 clips of Clotho's evaluation split.
+# The paper's Table 2, on the 1,045 clips of Clotho's evaluation split.
 _FIGURES = {
     "sample": {"meteor": 0.193, "cider_d": 0.506, "spice": 0.146, "spider": 0.326, "spider_fl": 0.326},
     "beam": {"meteor": 0.187, "cider_d": 0.474, "spice": 0.134, "spider": 0.304, "spider_fl": 0.303},
@@ -31,6 +34,8 @@ _FINETUNING: Conf = {"max_epoch": 40, "accum_grad": 4, "optim_conf": {"lr": 2e-5
 _BEATS_FILE = "BEATs_iter3_plus_AS2M_finetuned_on_AS2M_cpt1.pt"
 _MIXUPS = 50_000
 
+_ALWAYS_SHOWN = ("max_epoch", "batch_size", "accum_grad", "optim_conf", "seed", "feats_type")
+_SHOWN_IF_SET = ("losses", "augmentations", "init_param", "set_weights", "own_start_token", "start_from")
 _MODEL_KEYS = ("encoder", "fusion", "postencoder", "model_conf", "decoder", "tokenizer", "embedder")
 _NOT_LISTED = {*RESUMABLE_KEYS, "seed", "keep_nbest_models", "feats_type", "feats_bits"} - {"max_epoch"}
 
@@ -42,7 +47,7 @@ def heading(compare_with_paper: bool) -> str:
 
 def describe_model(card: ModelCard, decoding: InferenceConfig, compare_with_paper: bool) -> list[str]:
     """Return the sentences that every result of this model and decoding must state."""
-    found = departures(card, decoding) if compare_with_paper else _settings(card, decoding)
+    found = list(_departures(card, decoding) if compare_with_paper else _settings(card, decoding))
     if card.encoder.untrained and card.history and card.history[-1].settings["freeze_encoder"]:
         found.append("The audio encoder is untrained: its weights are random.")
     if not compare_with_paper:
@@ -56,18 +61,17 @@ def describe_model(card: ModelCard, decoding: InferenceConfig, compare_with_pape
 
 
 def paper_figures(set_name: str, clips: int, method: str) -> dict[str, float] | None:
+    """Return the paper's scores for a decoding method, or None unless the set is all of Clotho's evaluation split."""
     return _FIGURES[method] if (set_name, clips) == ("clotho_evaluation", 1045) else None
 
 
-def departures(card: ModelCard, decoding: InferenceConfig) -> list[str]:
-    """In sentences."""
-    found = list(card.notes)
-    for phase in card.history:
-        found += [*in_settings(phase.settings, phase.name), *_in_updates(phase), *_in_data(phase)]
-    return [*found, *_in_decoding(decoding)]
+def training_data(phase: PhaseCard) -> str:
+    """Name the sets and the number of mix-ups that a phase was trained on."""
+    return " and ".join([*phase.sets, f"{phase.mixups:,} mix-ups"] if phase.mixups else phase.sets)
 
 
 def in_settings(conf: Conf, phase: str) -> Iterator[str]:
+    """Yield sentences that say how a training phase's config differs from the paper's."""
     paper = TrainConfig.from_conf(COMPONENTS | ({} if phase == "pretrain" else _FINETUNING), "the paper")
     changed = _differences(conf, paper.to_conf())
     if conf["encoder_conf"].get("checkpoint", "") in (None, _BEATS_FILE):
@@ -83,7 +87,18 @@ def in_settings(conf: Conf, phase: str) -> Iterator[str]:
         )
 
 
+def _departures(card: ModelCard, decoding: InferenceConfig) -> Iterator[str]:
+    """Yield sentences that say how a model's training and decoding differ from the paper's."""
+    yield from card.notes
+    for phase in card.history:
+        yield from in_settings(phase.settings, phase.name)
+        yield from _in_updates(phase)
+        yield from _in_data(phase)
+    yield from _in_decoding(decoding)
+
+
 def _in_updates(phase: PhaseCard) -> Iterator[str]:
+    """Yield a sentence if a phase was too short for its warm-up, and one if its devices split InfoNCE's batches."""
     conf, title = phase.settings, _title(phase.name)
     warmup = conf["scheduler_conf"].get("warmup_steps", 0)
     if conf["scheduler"] == "warmuplineardecay" and warmup >= phase.updates:
@@ -93,12 +108,14 @@ def _in_updates(phase: PhaseCard) -> Iterator[str]:
 
 
 def _in_data(phase: PhaseCard) -> Iterator[str]:
+    """Yield sentences that say how a phase's training sets and mix-ups differ from the paper's."""
     if phase.name != "pretrain":
         if phase.sets != ("clotho_development",):
             yield f"Fine-tuned on {' and '.join(phase.sets)}, not on Clotho."
         return
     if "audiocaps_train" not in phase.sets:
-        yield f"No AudioCaps: pre-training used {' and '.join([*phase.sets, *['mix-ups'] * bool(phase.mixups)])} alone."
+        used = [*phase.sets, "mix-ups"] if phase.mixups else phase.sets
+        yield f"No AudioCaps: pre-training used {' and '.join(used)} alone."
     if not phase.mixups:
         yield "Pre-training used no mix-ups."
     elif not 0.98 * _MIXUPS <= phase.mixups <= _MIXUPS:
@@ -106,59 +123,56 @@ def _in_data(phase: PhaseCard) -> Iterator[str]:
 
 
 def _in_decoding(config: InferenceConfig) -> Iterator[str]:
+    """Yield a sentence with the decoding settings that have an effect and differ from the paper's, if there are any."""
     unused = ("beam_conf",) if config.method == "sample" else ("sample_conf", "rerank_conf", "scorers", "embedder")
-    without_effect = ("seed", "batch_size", "tune_rerank", *unused, *["fluency_"] * (not config.uses_detector))
+    without_effect = ("seed", "batch_size", "tune_rerank", *unused, *(() if config.uses_detector else ("fluency_",)))
     changed = _differences(without_paths(asdict(config)), asdict(InferenceConfig()))
     if texts := [text for key, text in changed.items() if key != "fluency" and not key.startswith(without_effect)]:
         yield f"Decoding: {', '.join(texts)}."
 
 
 def _differences(conf: Conf, paper: Conf) -> dict[str, str]:
-    """`key value (paper: value)` for each setting that differs, by key."""
+    """Map each key whose value differs from the paper's to a text such as `lr 0.1 (paper: 0.002)`."""
     expected = flatten(paper)
     return {
-        key: f"{key} {'none' if value is None else value}"
-        + (f" (paper: {expected[key]})" if expected.get(key) not in (None, []) else "")
+        key: _setting(key, value) + (f" (paper: {expected[key]})" if expected.get(key) not in (None, []) else "")
         for key, value in flatten(conf).items()
         if key not in expected or expected[key] != value
     }
 
 
-def _title(phase: str) -> str:
-    return {"pretrain": "Pre-training", "reward": "Reward training"}.get(phase, "Fine-tuning")
-
-
-def training_data(phase: PhaseCard) -> str:
-    """Name the sets and the number of mix-ups that a phase was trained on."""
-    return " and ".join([*phase.sets, f"{phase.mixups:,} mix-ups"] if phase.mixups else phase.sets)
-
-
-def _settings(card: ModelCard, decoding: InferenceConfig) -> list[str]:
+def _settings(card: ModelCard, decoding: InferenceConfig) -> Iterator[str]:
+    """Yield a sentence with the main settings of the model, one for each training phase, and one for the decoding."""
     architecture, embedder = card.architecture, card.embedder
     encoder_conf = card.history[-1].settings["encoder_conf"] if card.history else {}
-    model = (
+    yield (
         f"Model: the encoder {_named(card.encoder.name, encoder_conf)}; width {architecture.model_conf.width}; "
         + (f"fusion by {_named(fusion.name, fusion.conf)}; " if (fusion := architecture.fusion) else "")
         + f"{_named(architecture.postencoder, architecture.postencoder_conf)}; "
         f"{_named(architecture.decoder, architecture.decoder_conf)}; {architecture.vocab_size:,} tokens; "
         + (f"the embedder {_named(embedder.name, embedder.conf)}." if embedder else "no embedder.")
     )
+    for phase in card.history:
+        shown = {key: phase.settings[key] for key in _ALWAYS_SHOWN}
+        shown |= {key: phase.settings[key] for key in _SHOWN_IF_SET if phase.settings.get(key)}
+        yield _named(f"The phase {phase.name}: {phase.updates:,} updates on {training_data(phase)}", shown) + "."
     search = _named(decoding.method, asdict(decoding.search_conf))
     weights = {name: weight for name, weight in decoding.rerank_conf.items() if weight}
-    ranking = "; " + _named("reranking, tuned from" if decoding.tune_rerank else "reranking", weights)
-    return [model, *map(_phase, card.history), f"Decoding: {search}{ranking * (decoding.method == 'sample')}."]
+    ranking = _named("reranking, tuned from" if decoding.tune_rerank else "reranking", weights)
+    yield f"Decoding: {search}; {ranking}." if decoding.method == "sample" else f"Decoding: {search}."
 
 
-def _phase(phase: PhaseCard) -> str:
-    conf = phase.settings
-    shown = {key: conf[key] for key in ("max_epoch", "batch_size", "accum_grad", "optim_conf", "seed", "feats_type")}
-    shown |= {key: conf[key] for key in ("losses", "augmentations", "init_param") if conf[key]}
-    shown |= {key: conf[key] for key in ("set_weights", "own_start_token", "start_from") if conf.get(key)}
-    return f"{_named(f'The phase {phase.name}: {phase.updates:,} updates on {training_data(phase)}', shown)}."
+def _title(phase: str) -> str:
+    """Return the word with which a sentence about a training phase begins, such as `Pre-training`."""
+    return {"pretrain": "Pre-training", "reward": "Reward training"}.get(phase, "Fine-tuning")
 
 
 def _named(name: str, conf: Conf) -> str:
-    values = ", ".join(
-        f"{key} {'none' if value is None else value}" for key, value in flatten(without_paths(conf)).items()
-    )
+    """Write a name with its settings in brackets, such as `beam (beams 4)`, leaving out this machine's paths."""
+    values = ", ".join(_setting(key, value) for key, value in flatten(without_paths(conf)).items())
     return f"{name} ({values})" if values else name
+
+
+def _setting(key: str, value: object) -> str:
+    """Write one setting as its key and its value, such as `beams 4`."""
+    return f"{key} {'none' if value is None else value}"
