@@ -61,16 +61,12 @@ def missing_metrics(record: Record) -> list[str]:
 
 def as_markdown(tables: Sequence[Table]) -> str:
     """Format a comparison as Markdown: for each set a table, its cautions in bold, and its notes."""
-
-    def escape(text: str) -> str:
-        return re.sub(r"[\\`*<>\[\]|~&$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
-
     parts = []
     for table in tables:
-        parts.append(f"{escape(table.set)}, {table.clips:,} clips")
-        parts.append(markdown_table([list(map(escape, cells)) for cells in _cells(table)]))
-        parts += [f"**{escape(line)}**" for line in caution_lines(table)]
-        parts.append("\n".join(f"- {escape(note)}" for note in _notes(table)))
+        parts.append(f"{escaped(table.set)}, {table.clips:,} clips")
+        parts.append(markdown_table([list(map(escaped, cells)) for cells in _cells(table)]))
+        parts += [f"**{escaped(line)}**" for line in caution_lines(table)]
+        parts.append("\n".join(f"- {escaped(note)}" for note in _notes(table)))
     return "\n\n".join(parts)
 
 
@@ -81,6 +77,7 @@ def as_latex(tables: Sequence[Table]) -> str:
     """
 
     def escape(text: str) -> str:
+        """Escape text so that LaTeX prints it as it is, on one line and with no hyphens joined into a dash."""
         return re.sub(r"-(?=-)", "-{}", _one_line(text).translate(str.maketrans(_LATEX)))
 
     def typeset(cell: str, alignment: str) -> str:
@@ -130,8 +127,8 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def escaped(text: str) -> str:
-    """Escape text from the user, so that Markdown shows it as it is."""
-    return re.sub(r"([\\`*<>\[\]])", r"\\\1", text)
+    """Escape text from the user, so that Markdown shows it as it is, on one line."""
+    return re.sub(r"[\\`*<>\[\]|~&$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
 
 
 def span(name: str, low: float, high: float, sign: str = "") -> str:
@@ -213,6 +210,7 @@ def _settings_fit(row: Row) -> bool:
 
 
 def _one_line(text: str) -> str:
+    """Replace each line break or run of spaces by one space."""
     return " ".join(text.split())
 
 
