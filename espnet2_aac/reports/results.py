@@ -1,36 +1,59 @@
-"""Writes `RESULTS.md`, which holds an experiment's scores and all that is needed to judge them."""
+"""Presents an experiment's scores as Markdown, with all that is needed to judge them.
+
+`RESULTS.md` is for the experiment's folder, and a README is for the model on the Hugging Face hub.
+"""
 
 import logging
 import platform
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from urllib.parse import quote
 
+import yaml
+
 from espnet2_aac.cache.stamps import Stamp, read_unchanged
+from espnet2_aac.config.model import NO_AUDIO
 from espnet2_aac.data.atomic import locked, write_text
 from espnet2_aac.data.formats import Record
 from espnet2_aac.errors import AacError
-from espnet2_aac.metrics.catalog import shown
+from espnet2_aac.metrics.catalog import label, shown
 from espnet2_aac.migrations.scores import read_scores
-from espnet2_aac.reports.statement import STANDING, heading, paper_figures
-from espnet2_aac.reports.tables import escaped, score_table
+from espnet2_aac.model_io.card import ModelCard
+from espnet2_aac.model_io.plug_ins import plug_ins
+from espnet2_aac.reports.statement import STANDING, heading, paper_figures, training_data
+from espnet2_aac.reports.tables import bullet_list, escaped, score_table
 
 logger = logging.getLogger(__name__)
 
 _PACKAGES = ("espnet2_aac", "espnet", "torch", "transformers", "sentence-transformers", "aac-metrics")
+_TASK = "audio-text-to-text"  # of the hub's tasks, the nearest to captioning
+_EXAMPLE = """```python
+import numpy as np
+from espnet2_aac import Captioner
+
+captioner = Captioner.from_pretrained("."{options})  # a copy of this repository, or its id on the hub
+noise = np.random.default_rng(0).normal(0, 0.1, 16000)
+print(captioner(noise, 16000)[0].text)  # or captioner("rain.wav")
+```
+
+The id also works as `--model` of `espnet2-aac caption`, and as `--pretrained_model` of a recipe."""
+_WITHOUT_AUDIO = (
+    "It was trained on features that a user computed, and takes no audio. "
+    "Give its id to a recipe, as `--inference_aac_model` or `--pretrained_model`."
+)
 
 
 def write_results_file(experiment: Path, current: Mapping[Path, Record], model: str, compare_with_paper: bool) -> Path:
     """Write an experiment's `RESULTS.md`, with every decoding that has been scored, and return its path.
 
     Args:
-        experiment: the experiment's folder.
-        current: the scores of this run, which come first, by their folder.
-        model: the digest of this run's weights.
-        compare_with_paper: whether to show the paper's figures.
+        experiment: The experiment's folder.
+        current: The scores of this run, which come first, by their folder.
+        model: The digest of this run's weights.
+        compare_with_paper: Whether to show the paper's figures.
     """
     path, records = experiment / "RESULTS.md", dict(current)
     with locked([experiment / ".results.lock"], quiet=True):
@@ -41,10 +64,9 @@ def write_results_file(experiment: Path, current: Mapping[Path, Record], model: 
             except AacError as error:
                 logger.warning("RESULTS.md leaves out %s", error)
         sections = [_section(folder, record, model, compare_with_paper) for folder, record in records.items()]
+        text = "\n\n".join([f"# Results of {escaped(experiment.name)}", *sections, _environment()])
         with Stamp(experiment, "results", "", (path.name,)).rewriting():
-            write_text(
-                path, "\n\n".join([f"# Results of {escaped(experiment.name)}", *sections, _environment()]) + "\n"
-            )
+            write_text(path, text + "\n")
     return path
 
 
@@ -67,6 +89,36 @@ def score_summary(folder: Path, record: Record, compare_with_paper: bool) -> str
     return "\n- ".join(lines)
 
 
+def hub_readme(
+    tag: str, cards: list[ModelCard], scores: Mapping[str, Record | None], notes_heading: str, notes: Sequence[str]
+) -> str:
+    """Return the README that describes a packed model on the Hugging Face hub.
+
+    Args:
+        tag: The model's name.
+        cards: The card of the model, or of each member of an ensemble.
+        scores: Each test set's scores, or None where it was not scored.
+        notes_heading: The title of the last section.
+        notes: The sentences of that section, beside those that the scores bring.
+    """
+    scored = {name: record for name, record in scores.items() if record}
+    notes = [*notes, *(note for r in scored.values() for note in r["system"]["cautions"] + r["system"]["departures"])]
+    data = [f"{phase.name}: {training_data(phase)}" for card in cards for phase in card.history]
+    sections = [
+        f"---\n{yaml.safe_dump(_hub_metadata(tag, scored), sort_keys=False)}---",
+        f"# {escaped(tag)}\n\nAn audio captioning model for the toolkit espnet2_aac.",
+        "## Use",
+        *_usage(cards),
+        "## Data",
+        bullet_list(data) or "The model does not record its training data.",
+        "## Scores",
+        *(f"### {escaped(name)}\n\n{score_table(r) if r else 'Not scored.'}" for name, r in scores.items()),
+        f"## {notes_heading}",
+        bullet_list(notes),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
 def _section(folder: Path, record: Record, model: str, compare_with_paper: bool) -> str:
     """Return the section of `RESULTS.md` for one decoding."""
     system, report = record["system"], quote("/".join([*folder.parts[-3:], "report.html"]))
@@ -74,9 +126,7 @@ def _section(folder: Path, record: Record, model: str, compare_with_paper: bool)
     checkpoint = system["settings"].get("inference_aac_model")
     weights = f"Weights: {escaped(checkpoint) + ', ' if checkpoint else ''}{system['model'][:8]}"
     weights += "." if system["model"] == model else ", which are not those of the last run."
-    notes = "\n".join(
-        f"- {escaped(text)}" for text in system["departures"] + ([STANDING] if compare_with_paper else [])
-    )
+    notes = bullet_list([*system["departures"], STANDING] if compare_with_paper else system["departures"])
     return (
         f"## {escaped(folder.name)}, {escaped(folder.parent.name)}\n\n{summary}\n"
         f"- {weights}\n- [Listen to the clips]({report})\n\n### {heading(compare_with_paper)}\n\n{notes}"
@@ -90,6 +140,7 @@ def _environment() -> str:
 
 
 def _version(package: str) -> str:
+    """Return the installed version of a package, or a note that it is not installed."""
     try:
         return version(package)
     except PackageNotFoundError:
@@ -97,8 +148,38 @@ def _version(package: str) -> str:
 
 
 def _commit() -> str:
+    """Return the git commit of the toolkit's own checkout, and say if it has uncommitted changes."""
     root = Path(__file__).parents[2]
     if not (root / ".git").exists() or not shutil.which("git"):
         return "unknown, since this is not a git checkout"
     command = ["git", "-C", str(root), "describe", "--always", "--abbrev=40", "--dirty= with uncommitted changes"]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or "unknown"
+
+
+def _hub_metadata(tag: str, scored: dict[str, Record]) -> Record:
+    """Return the YAML header of a model's README, from which the hub shows its task and its scores."""
+    results = [
+        {
+            "task": {"type": _TASK, "name": "Audio captioning"},
+            "dataset": {"type": name, "name": name},
+            "metrics": [
+                {"type": key, "name": label(key), "value": record[key]} for key in record["confidence_intervals"]
+            ],
+        }
+        for name, record in scored.items()
+    ]
+    known = {"library_name": "espnet2_aac", "pipeline_tag": _TASK, "tags": ["audio-captioning"]}
+    return known | ({"model-index": [{"name": tag, "results": results}]} if results else {})
+
+
+def _usage(cards: list[ModelCard]) -> Iterator[str]:
+    """Yield the README's paragraphs on how to use a model: the plug-ins that it needs, and an example."""
+    needed = {name: card.packages.get(name) for card in cards for _, name in plug_ins(card)}
+    for name, package in needed.items():
+        source = f"the package {package}" if package else "its module, which was part of no installed package"
+        yield escaped(f"It needs the plug-in {name}: install {source}.")
+    options = ", allow_import=True" if any(":" in name for name in needed) else ""
+    if local := next((card.embedder for card in cards if card.embedder and card.embedder.local_files), None):
+        yield "Its embedder was read from a folder. Put the path of your copy in place of `FOLDER`."
+        options += f", embedder={f'{local.name}=FOLDER'!r}"
+    yield _WITHOUT_AUDIO if cards[0].encoder.sample_rate == NO_AUDIO else _EXAMPLE.format(options=options)

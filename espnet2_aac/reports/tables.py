@@ -4,7 +4,7 @@ Names and settings come from the user, so each format escapes them.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
 
 from espnet2_aac.data.formats import Record
@@ -66,7 +66,7 @@ def as_markdown(tables: Sequence[Table]) -> str:
         parts.append(f"{escaped(table.set)}, {table.clips:,} clips")
         parts.append(markdown_table([list(map(escaped, cells)) for cells in _cells(table)]))
         parts += [f"**{escaped(line)}**" for line in caution_lines(table)]
-        parts.append("\n".join(f"- {escaped(note)}" for note in _notes(table)))
+        parts.append(bullet_list(_notes(table)))
     return "\n\n".join(parts)
 
 
@@ -129,6 +129,11 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
 def escaped(text: str) -> str:
     """Escape text from the user, so that Markdown shows it as it is, on one line."""
     return re.sub(r"[\\`*<>\[\]|~&$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+
+
+def bullet_list(sentences: Iterable[str]) -> str:
+    """Format sentences as a Markdown list, escaped and without repeats."""
+    return "\n".join(f"- {escaped(sentence)}" for sentence in dict.fromkeys(sentences))
 
 
 def span(name: str, low: float, high: float, sign: str = "") -> str:
