@@ -1,7 +1,9 @@
 """The commands for results: `score`, `compare`, `report` and `install-metrics`."""
 
 import json
+import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -103,13 +105,14 @@ def install_metrics_command(words: Sequence[str] | None = None) -> None:
     from espnet2_aac.metrics import fense, java
 
     steps: list[Callable[[], None]] = [java.install_java, java.install_jars, java.install_corenlp]
-    problems = []
-    for step in steps if args.no_fense else [*steps, fense.fetch_fense_models]:
-        try:
-            with exclusive(java.tools_home() / "install"):
+    home, problems = java.tools_home(), []
+    is_read_only = home.exists() and not os.access(home, os.W_OK)  # an administrator's; FENSE's models go elsewhere
+    with nullcontext() if is_read_only else exclusive(home / "install"):
+        for step in steps if args.no_fense else [*steps, fense.fetch_fense_models]:
+            try:
                 step()
-        except AacError as error:
-            problems.append(str(error))
+            except (AacError, PermissionError) as error:
+                problems.append(str(error))
     if problems:
         raise AacError("\n".join(["some metrics stay unavailable; the others work.", *problems]))
     print("Installed.")

@@ -1,5 +1,6 @@
 """What the metrics download where there is neither conda nor Maven, against a server on loopback."""
 
+import fcntl
 import hashlib
 import io
 import tarfile
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.metrics import java
+from espnet2_aac.metrics import fense, java
 from espnet2_aac.pretrained.download import Remote
 from espnet2_aac.text_models import fluency
 from test.support.servers import Files, serve
@@ -88,3 +89,27 @@ def test_each_part_that_cannot_be_installed_is_named_and_the_others_are_still_tr
     monkeypatch.setattr(java, "install_corenlp", lambda: (home / "corenlp").touch())
     assert "no Java today" in cli("install-metrics", "--no-fense", succeeds=False).err
     assert (home / "jars").exists() and (home / "corenlp").exists()
+
+
+def test_no_step_runs_without_the_lock_that_a_second_installation_waits_for(home, cli, monkeypatch):
+    steps = []
+
+    def step():
+        with (home / ".install.lock").open("a") as lock, pytest.raises(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        steps.append(step)
+
+    for name in "install_java", "install_jars", "install_corenlp":
+        monkeypatch.setattr(java, name, step)
+    cli("install-metrics", "--no-fense")
+    assert len(steps) == 3 and not (home / ".install.lock").exists()
+
+
+def test_fenses_models_are_fetched_where_the_jars_are_read_only(home, cli, monkeypatch):
+    (home / ".install.lock").mkdir()  # so that even root cannot write it
+    monkeypatch.setattr("os.access", lambda path, mode: path != home)
+    for name in "install_java", "install_jars", "install_corenlp":
+        monkeypatch.setattr(java, name, lambda: None)
+    monkeypatch.setattr(fense, "fetch_fense_models", (home / "fetched").touch)
+    cli("install-metrics")
+    assert (home / "fetched").exists()
