@@ -9,16 +9,18 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import huggingface_hub as hub  # its parts load on first use, after a command has set their environment variables
+
 from espnet2_aac.cache.entries import read_cached_bytes, user_cache, write_cached_bytes
 from espnet2_aac.cache.keys import digest
-from espnet2_aac.data.formats import parse_json
 from espnet2_aac.errors import AacError, first_line
 from espnet2_aac.pretrained import Asset
-from espnet2_aac.pretrained.hub_layouts import Choice, Layout, Selection
+from espnet2_aac.pretrained.hub_layouts import Layout, MissingFile, Selection
 from espnet2_aac.progress import progress
 
 logger = logging.getLogger(__name__)
@@ -44,11 +46,12 @@ def fetch(source: str, layout: Layout, repo_type: str = "model", revision: str |
     if local := _local(source):
         return local
     with _explaining(source, repo_type):
-        if cached := _from_cache(source, layout, repo_type, revision):
-            if unknown := cached.unknown_files():
-                _complete(source, layout, repo_type, cached.folder, tuple(unknown.items()))
-            return cached.folder
-        return _HubFiles(source, repo_type, revision).download(layout)
+        repository = _Repository(source, repo_type, revision)
+        if (cached := repository.select_cached(layout)) is None:
+            return repository.download(layout)
+        if unknown := repository.unknown_files(cached):
+            _complete(source, layout, repo_type, cached.local_folder(), tuple(unknown.items()))
+        return cached.local_folder()
 
 
 def revision_of(source: str, layout: Layout, revision: str | None) -> str | None:
@@ -58,23 +61,23 @@ def revision_of(source: str, layout: Layout, revision: str | None) -> str | None
 
 def is_here(source: str, layout: Layout) -> bool:
     """Say whether a model is a local path or is in the hub's cache, without asking any server."""
-    return Path(source).expanduser().exists() or (_is_hub_id(source) and bool(_from_cache(source, layout, "model")))
+    is_local = Path(source).expanduser().exists()
+    return is_local or (_is_hub_id(source) and bool(_Repository(source, "model", None).select_cached(layout)))
 
 
 def hub_asset(source: str, layout: Layout, repo_type: str = "model", revision: str | None = None) -> Asset:
     """Describe what `fetch` would download for these arguments, so that stage 1 can check and fetch it."""
-    from huggingface_hub import constants
+    from huggingface_hub.constants import HF_HUB_CACHE
 
     def missing_bytes() -> int:
+        """Return the size of the files that the cache lacks, which is 0 only if it has them all."""
+        repository = _Repository(source, repo_type, revision)
         with _explaining(source, repo_type):
-            if _local(source) or _from_cache(source, layout, repo_type, revision):
+            if _local(source) or repository.select_cached(layout):
                 return 0
-            layout(files := _HubFiles(source, repo_type, revision))
-            return max(1, files.missing_bytes)
+            return max(1, repository.missing_bytes(repository.select_remote(layout)))
 
-    return Asset(
-        source, Path(constants.HF_HUB_CACHE), missing_bytes, partial(fetch, source, layout, repo_type, revision)
-    )
+    return Asset(source, Path(HF_HUB_CACHE), missing_bytes, partial(fetch, source, layout, repo_type, revision))
 
 
 def load_tokenizer(folder: Path, source: object) -> Any:
@@ -109,66 +112,65 @@ def format_size(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
-class _MissingFile(Exception):
-    """A file that the layout needs is not there."""
+@dataclass
+class _Repository:
+    """One revision of a repository on the hub, and the files of it that are in the hub's cache."""
 
+    source: str
+    repo_type: str
+    commit: str | None
+    seconds: float | None = None  # the longest wait for an answer, if it is to be short
+    metadata: dict[str, Any] = field(default_factory=dict)  # the hub's answers; None if it has no such file
 
-class _CachedFiles(Selection):
-    """The files that a layout picks from the hub's cache, without asking any server."""
-
-    def __init__(self, source: str, repo_type: str, commit: str | None) -> None:
-        self._source, self._repo_type, self._commit = source, repo_type, commit
-        self._picked: list[str] = []
-        self._absent: dict[str, bool] = {}  # optional files that were not found, and whether they are usual
-
-    @property
-    def folder(self) -> Path:
-        """The cache's folder that holds the picked files. It is named after their commit."""
-        return self._path(self._picked[0]).parents[self._picked[0].count("/")]
-
-    def need(self, *choices: Choice, folder: str = "") -> Choice:
-        for choice in choices:
-            names = [_join(folder, name) for name in ([choice] if isinstance(choice, str) else choice)]
-            if all(map(self._has, names)):
-                self._picked += names
-                return choice
-        wanted = (choice if isinstance(choice, str) else " with ".join(choice) for choice in choices)
-        raise _MissingFile(f"it has no {_join(folder, ' or '.join(wanted))}")
-
-    def optional(self, *choices: str, folder: str = "", usual: bool = False) -> None:
+    def select_cached(self, layout: Layout) -> Selection | None:
+        """Pick a layout's files from the cache, or return None if one that it needs is not there."""
         try:
-            self.need(*choices, folder=folder)
-        except _MissingFile:
-            self._absent[_join(folder, choices[0])] = usual
+            return Selection(layout, self._is_cached, lambda name: Path(str(self._look_up(name))))
+        except MissingFile:
+            return None
 
-    def read(self, name: str, folder: str = "") -> Any:
-        self.need(name, folder=folder)
-        path = self._path(_join(folder, name))
-        return parse_json(path.read_bytes(), path)
+    def select_remote(self, layout: Layout) -> Selection:
+        """Pick a layout's files from those on the hub. Only the JSON files that it reads are downloaded."""
+        return Selection(layout, self._is_on_hub, self._download_file)
 
-    def unknown_files(self) -> dict[str, bool]:
+    def missing_bytes(self, files: Selection) -> int:
+        """Return the size of the files that were picked on the hub and are not cached."""
+        return sum(self.metadata[name].size or 0 for name in set(files.picked) if not self._is_cached(name))
+
+    def download(self, layout: Layout) -> Path:
+        """Download the layout's files into the cache, and return their folder."""
+        files = self.select_remote(layout)
+        if size := self.missing_bytes(files):
+            announce(self.source, size)
+        # The largest file is one that is needed. It comes last, so that a broken download never looks whole.
+        for name in sorted(files.picked, key=lambda name: self.metadata[name].size or 0):
+            self._download_file(name)
+        for name in files.absent:
+            write_cached_bytes(*self._absence_record(name, self.commit), b"absent")
+        return files.local_folder()
+
+    def unknown_files(self, files: Selection) -> dict[str, bool]:
         """Return the optional files that are not cached and that the hub was never asked for, and if each is usual."""
+        commit = files.local_folder().name
         return {
             name: usual
-            for name, usual in self._absent.items()
-            if self._look_up(name) is None and not read_cached_bytes(*self._absence_record(name))
+            for name, usual in files.absent.items()
+            if self._look_up(name) is None and not read_cached_bytes(*self._absence_record(name, commit))
         }
 
-    def _absence_record(self, name: str) -> tuple[Path, str, str]:
-        """Return the cache entry that says that this commit has no such file.
+    def _absence_record(self, name: str, commit: str | None) -> tuple[Path, str, str]:
+        """Return the cache entry that says that a commit has no such file.
 
         The hub's client records that only if the 404 names its commit, which a mirror's may not. The entry lies in
         HF_HOME, so that it is copied with the models.
         """
-        from huggingface_hub import constants
+        from huggingface_hub.constants import HF_ASSETS_CACHE
 
-        return Path(constants.HF_ASSETS_CACHE, "espnet2_aac"), digest(self._source, self.folder.name, name), ""
+        return Path(HF_ASSETS_CACHE, "espnet2_aac"), digest(self.source, commit, name), ""
 
     def _look_up(self, name: str) -> object:
         """Return a file's path in the cache as text, None if it is unknown, or a marker if the hub has no such file."""
-        from huggingface_hub import try_to_load_from_cache
-
-        return try_to_load_from_cache(self._source, name, revision=self._commit, repo_type=self._repo_type)
+        return hub.try_to_load_from_cache(self.source, name, revision=self.commit, repo_type=self.repo_type)
 
     def _is_cached(self, name: str) -> bool:
         """Say whether the cache has a file with the right bytes. One with wrong bytes is moved aside."""
@@ -178,85 +180,48 @@ class _CachedFiles(Selection):
         if not path.is_symlink() or _has_checksum(path, path.readlink().name):  # a blob is named by its checksum
             return True
         blob = path.resolve()
-        logger.warning("%s: the cached %s has the wrong checksum; moving %s aside", self._source, name, blob)
+        logger.warning("%s: the cached %s has the wrong checksum; moving %s aside", self.source, name, blob)
         blob.replace(f"{blob}.wrong-{blob.stat().st_mtime_ns}")  # not deleted, since a person may have edited it
         return False
 
-    def _has(self, name: str) -> bool:
-        """Say whether a layout can pick this file."""
-        return self._is_cached(name)
-
-    def _path(self, name: str) -> Path:
-        """Return the local path of a picked file."""
-        return Path(str(self._look_up(name)))
-
-
-class _HubFiles(_CachedFiles):
-    """The files that a layout picks from a repository on the hub. `seconds` limits the wait for each answer."""
-
-    def __init__(self, source: str, repo_type: str, commit: str | None, seconds: float | None = None) -> None:
-        super().__init__(source, repo_type, commit)
-        self._seconds = seconds
-        self._metadata: dict[str, Any] = {}  # None if the hub has no such file
-
-    @property
-    def missing_bytes(self) -> int:
-        """The size of the picked files that are not cached."""
-        return sum(self._metadata[name].size or 0 for name in set(self._picked) if not self._is_cached(name))
-
-    def download(self, layout: Layout) -> Path:
-        """Download the layout's files into the cache, and return their folder."""
-        layout(self)
-        if size := self.missing_bytes:
-            announce(self._source, size)
-        # The largest file is one that is needed. It comes last, so that a broken download never looks whole.
-        for name in sorted(self._picked, key=lambda name: self._metadata[name].size or 0):
-            self._path(name)
-        for name in self._absent:
-            write_cached_bytes(*self._absence_record(name), b"absent")
-        return self.folder
-
-    def _has(self, name: str) -> bool:
-        if name not in self._metadata:
-            self._metadata[name] = self._ask(name)
-        return self._metadata[name] is not None
+    def _is_on_hub(self, name: str) -> bool:
+        """Say whether the hub has a file. The hub is asked once for each."""
+        if name not in self.metadata:
+            self.metadata[name] = self._ask(name)
+        return self.metadata[name] is not None
 
     def _ask(self, name: str, retry: bool = False) -> Any:
         """Ask the hub for a file's size and checksum. Return None if it has no such file."""
-        import huggingface_hub as hub
-        from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+        from huggingface_hub import constants, errors
 
-        url = hub.hf_hub_url(self._source, name, repo_type=self._repo_type, revision=self._commit)
-        seconds = self._seconds or hub.constants.HF_HUB_ETAG_TIMEOUT
+        url = hub.hf_hub_url(self.source, name, repo_type=self.repo_type, revision=self.commit)
+        seconds = self.seconds or constants.HF_HUB_ETAG_TIMEOUT
         try:
             return hub.get_hf_file_metadata(url, timeout=seconds, retry_on_errors=retry)
-        except (RepositoryNotFoundError, RevisionNotFoundError):
-            raise
-        except HfHubHTTPError as error:
+        except errors.HfHubHTTPError as error:
             status = error.response.status_code
-            if status == 404:
+            if status == 404 and not isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
                 return None
             # Only a busy hub is waited for. The client's retries would also wait for one that cannot be reached.
-            if (status == 429 or status >= 500) and not (retry or self._seconds):
+            if (status == 429 or status >= 500) and not (retry or self.seconds):
                 return self._ask(name, retry=True)
             raise
 
-    def _path(self, name: str) -> Path:
+    def _download_file(self, name: str) -> Path:
         """Download a file unless it is cached, check it, and return its path."""
-        from huggingface_hub import hf_hub_download
 
-        def bar(**options: Any) -> Any:
-            shown = {key: options[key] for key in ("total", "initial") if key in options}
-            return progress(None, PurePosixPath(name).name, unit="B", unit_scale=True, **shown)
+        def bar(total: int | None = None, initial: int = 0, **_: Any) -> Any:
+            """Show our progress bar in place of the client's."""
+            return progress(None, PurePosixPath(name).name, total=total, initial=initial, unit="B", unit_scale=True)
 
         self._is_cached(name)  # moves wrong bytes aside, which the client would take for the file
-        options: dict[str, Any] = {"repo_type": self._repo_type, "revision": self._commit, "tqdm_class": bar}
-        path = Path(hf_hub_download(self._source, name, **options))
-        self._commit = path.parents[name.count("/")].name  # every file is of the first one's commit
-        if not _has_checksum(path, self._metadata[name].etag or ""):
+        options: dict[str, Any] = {"repo_type": self.repo_type, "revision": self.commit, "tqdm_class": bar}
+        path = Path(hub.hf_hub_download(self.source, name, **options))
+        self.commit = path.parents[name.count("/")].name  # every file is of the first one's commit
+        if not _has_checksum(path, self.metadata[name].etag or ""):
             path.resolve().unlink(missing_ok=True)
             raise AacError(
-                f"{self._source}: the download of {name} does not have the checksum that the hub names, so it was "
+                f"{self.source}: the download of {name} does not have the checksum that the hub names, so it was "
                 "deleted. Run again; if that fails too, check your proxy and HF_ENDPOINT"
             )
         return path
@@ -282,15 +247,6 @@ def _has_checksum(path: Path, etag: str) -> bool:
     return False
 
 
-def _from_cache(source: str, layout: Layout, repo_type: str, revision: str | None = None) -> _CachedFiles | None:
-    """Pick a layout's files from the cache, or return None if one that it needs is not there."""
-    try:
-        layout(files := _CachedFiles(source, repo_type, revision))
-    except _MissingFile:
-        return None
-    return files
-
-
 @cache  # once a process
 def _complete(source: str, layout: Layout, repo_type: str, folder: Path, unknown: tuple[tuple[str, bool], ...]) -> None:
     """Fetch the optional files that a cache lacks because another program filled it.
@@ -298,7 +254,7 @@ def _complete(source: str, layout: Layout, repo_type: str, folder: Path, unknown
     If the hub does not answer, the cache is refused when it lacks a usual file, and is used otherwise.
     """
     try:
-        _HubFiles(source, repo_type, folder.name, _QUICK_SECONDS).download(layout)
+        _Repository(source, repo_type, folder.name, _QUICK_SECONDS).download(layout)
     except AacError:
         raise
     except Exception as error:  # as in _explaining
@@ -320,7 +276,7 @@ def _explaining(source: str, repo_type: str) -> Iterator[None]:
         yield
     except AacError:
         raise
-    except _MissingFile as error:
+    except MissingFile as error:
         raise AacError(f"{source}: not the kind of {repo_type} that is needed here: {error}") from error
     except Exception as error:  # the hub's own errors and those of its HTTP client share no base class
         if isinstance(error, OSError) and error.errno:
@@ -334,9 +290,7 @@ def _explaining(source: str, repo_type: str) -> Iterator[None]:
 
 def _cause(error: Exception) -> str:
     """Summarise an error of the hub's client in a few words."""
-    from huggingface_hub.errors import OfflineModeIsEnabled
-
-    if isinstance(error, OfflineModeIsEnabled):
+    if hub.is_offline_mode():
         return "HF_HUB_OFFLINE is set"
     return first_line(error)[:80].strip(" .").removesuffix(": None")
 
@@ -348,11 +302,6 @@ def _local(source: str) -> Path | None:
     if not _is_hub_id(source):
         raise AacError(f"{source}: no such file or folder")
     return None
-
-
-def _join(folder: str, name: str) -> str:
-    """Join a folder and a file name as a path within a repository."""
-    return str(PurePosixPath(folder, name))
 
 
 def _is_hub_id(source: str) -> bool:

@@ -4,9 +4,11 @@ The libraries can load by name, but then they ask the hub again on every load, a
 that is not cached for one that does not exist: a tokenizer comes out blank and a module gets default settings.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
+from pathlib import Path, PurePosixPath
 from typing import Any
+
+from espnet2_aac.data.formats import parse_json
 
 type Choice = str | tuple[str, ...]  # one file, or several that go together
 type Layout = Callable[["Selection"], object]
@@ -29,23 +31,57 @@ _SENTENCE_CONFIGS = [
 SENTENCE_MODULES = ("Transformer", "Pooling", "Dense", "Normalize")
 
 
-class Selection(ABC):
-    """Collects the files that a layout picks from one repository."""
+class MissingFile(Exception):
+    """A repository lacks a file that its layout needs."""
 
-    @abstractmethod
+
+class Selection:
+    """The files that a layout picks from one repository.
+
+    Args:
+        layout: Picks the files, by calling the methods below.
+        has: Says whether the repository has the file of a given name.
+        locate: Returns the local path of such a file.
+
+    Raises:
+        MissingFile: if the layout needs a file that the repository lacks.
+    """
+
+    def __init__(self, layout: Layout, has: Callable[[str], bool], locate: Callable[[str], Path]) -> None:
+        self._has, self._locate = has, locate
+        self.picked: list[str] = []
+        self.absent: dict[str, bool] = {}  # optional files that were not found, and whether they are usual
+        layout(self)
+
+    def local_folder(self) -> Path:
+        """Return the folder in the hub's cache that holds the picked files. It is named after their commit."""
+        return self._locate(self.picked[0]).parents[self.picked[0].count("/")]
+
     def need(self, *choices: Choice, folder: str = "") -> Choice:
         """Pick the first of these choices that the repository has, and return it. It must have one."""
+        for choice in choices:
+            names = [_join(folder, name) for name in ([choice] if isinstance(choice, str) else choice)]
+            if all(map(self._has, names)):
+                self.picked += names
+                return choice
+        wanted = (choice if isinstance(choice, str) else " with ".join(choice) for choice in choices)
+        raise MissingFile(f"it has no {_join(folder, ' or '.join(wanted))}")
 
-    @abstractmethod
     def optional(self, *choices: str, folder: str = "", usual: bool = False) -> None:
         """Pick the first of these files that the repository has, if it has any.
 
         `usual` says that nearly every such repository has one, so a cached copy without it is likely incomplete.
         """
+        try:
+            self.need(*choices, folder=folder)
+        except MissingFile:
+            self.absent[_join(folder, choices[0])] = usual
 
-    @abstractmethod
     def read(self, name: str, folder: str = "") -> Any:
         """Pick a small JSON file, and return its content."""
+        self.need(name, folder=folder)
+        path = self._locate(_join(folder, name))
+        return parse_json(path.read_bytes(), path)
 
 
 def tokenizer(files: Selection, folder: str = "") -> None:
@@ -102,3 +138,8 @@ def _weights(files: Selection, folder: str) -> None:
     if (name := str(files.need(*_WEIGHTS, folder=folder))).endswith(".json"):
         for shard in sorted(set(files.read(name, folder)["weight_map"].values())):
             files.need(shard, folder=folder)
+
+
+def _join(folder: str, name: str) -> str:
+    """Join a folder and a file name as a path within a repository."""
+    return str(PurePosixPath(folder, name))
