@@ -12,7 +12,7 @@ from pathlib import Path
 
 from espnet2_aac.cache.keys import digest, signature
 from espnet2_aac.cache.stamps import Stamp
-from espnet2_aac.corpora import Survey, cannot_replace, require_generated_ids
+from espnet2_aac.corpora import Survey, replacing
 from espnet2_aac.corpora.clotho import REMOTES, find_table, partial_notes
 from espnet2_aac.data.audio_files import NameIndex
 from espnet2_aac.data.captions import Captioned, read_references
@@ -78,19 +78,15 @@ def prepare_clotho_keywords(
         folder = (data_root / f"keywords_{split}").absolute()
         notes = [_DOES_NOT_LISTEN, *([_SHUFFLED] if shuffle else []), *partial_notes(split, len(rows))]
         clips = [Clip(clip_id(row.name, split), folder, row.name, row.captions) for row in rows]
-        value = digest(folder, [(c.name, c.captions) for c in clips], keywords, notes, name, signature(conf))
-        if not (stamp := Stamp(folder, "keywords", value, ("keywords", *FEATURE_DIR_FILES))).is_current():
-            require_generated_ids(folder)
-            edited = [path.name for path in stamp.changed_files() if not path.name.startswith("feats.")]
-            if edited and stamp.stored_key():
-                raise cannot_replace(folder, edited)
+        key = digest(folder, [(c.name, c.captions) for c in clips], keywords, notes, name, signature(conf))
+        stamp = Stamp(folder, "keywords", key, ("keywords", *FEATURE_DIR_FILES))
+        if not stamp.is_current():
             embed = embed or EMBEDDERS.build(name, conf, "cpu")
             words = sorted(set(itertools.chain(*keywords)))
             vectors, place = _SCALE * embed(words), {word: row for row, word in enumerate(words)}
-            stamp.clear()
-            write_table(folder / "keywords", ((c.id, ";".join(tags)) for c, tags in zip(clips, keywords, strict=True)))
-            write_feature_dir(folder, clips, (vectors[[place[word] for word in tags]] for tags in keywords), notes)
-            stamp.write()
+            with replacing(stamp):
+                write_table(folder / "keywords", zip((c.id for c in clips), map(";".join, keywords), strict=True))
+                write_feature_dir(folder, clips, (vectors[[place[word] for word in tags]] for tags in keywords), notes)
         counts[folder.name] = len(clips)
     return counts
 

@@ -48,7 +48,7 @@ def test_an_untouched_directory_follows_its_table_and_a_deleted_file_comes_back(
     assert read_data_dir(tmp_path / "set")[0].captions == ("wind",)
 
 
-def test_a_directory_of_an_earlier_release_is_prepared_again_and_what_differed_is_kept(prepare, tmp_path):
+def test_a_directory_of_an_earlier_release_is_prepared_again_and_kept_if_it_differed(prepare, tmp_path):
     for caption in "rain", "rain", "wind", "hail":
         (tmp_path / "set/fingerprint.json").unlink(missing_ok=True)
         prepare(caption)
