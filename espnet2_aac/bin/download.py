@@ -6,23 +6,20 @@ from dataclasses import asdict
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.corpora import Survey
-from espnet2_aac.corpora.audiocaps import survey_audiocaps
-from espnet2_aac.corpora.clotho import download_clotho, survey_clotho
-from espnet2_aac.corpora.clotho_keywords import download_clotho_keywords, survey_clotho_keywords
-from espnet2_aac.corpora.esc10 import download_esc10, survey_esc10
-from espnet2_aac.corpora.wavcaps import download_dcase_list, survey_wavcaps
+from espnet2_aac.corpora import Survey, audiocaps, clotho, clotho_keywords, esc10, wavcaps
+from espnet2_aac.errors import AacError
 
 _FETCHED: dict[str, tuple[Callable[[Path, bool], Survey], Callable[[Path], None]]] = {
-    "clotho": (survey_clotho, download_clotho),
-    "clotho_keywords": (survey_clotho_keywords, download_clotho_keywords),
-    "esc10": (survey_esc10, download_esc10),
+    "clotho": (clotho.survey_clotho, clotho.download_clotho),
+    "clotho_keywords": (clotho_keywords.survey_clotho_keywords, clotho_keywords.download_clotho_keywords),
+    "esc10": (esc10.survey_esc10, esc10.download_esc10),
 }
-_BROUGHT = {"audiocaps": survey_audiocaps, "wavcaps": survey_wavcaps}  # users bring their own copies of these
+_BROUGHT = {"audiocaps": audiocaps.survey_audiocaps, "wavcaps": wavcaps.survey_wavcaps}  # users bring their copies
 
 
 @command()
 def main(words: Sequence[str] | None = None) -> None:
+    """Download the corpus that the arguments name, or print its survey."""
     parser = new_parser("download", __doc__)
     parser.add_argument("corpus", choices=(*_FETCHED, *_BROUGHT), help="corpus to download or check")
     parser.add_argument("root", help="folder of your copy of the corpus, or 'downloads' to download it")
@@ -33,13 +30,16 @@ def main(words: Sequence[str] | None = None) -> None:
     fetching = args.root == "downloads"
     root = args.downloads / args.corpus if fetching else Path(args.root)
     if args.survey:
-        if args.corpus in _BROUGHT:
-            survey = _BROUGHT[args.corpus](root if args.root else None)
-        else:
-            survey = _FETCHED[args.corpus][0](root, fetching)
+        try:
+            if args.corpus in _BROUGHT:
+                survey = _BROUGHT[args.corpus](root if args.root else None)
+            else:
+                survey = _FETCHED[args.corpus][0](root, fetching)
+        except AacError as error:
+            survey = Survey([str(error)])
         print(json.dumps(asdict(survey)))
     elif args.corpus == "wavcaps":
-        download_dcase_list(root)
+        wavcaps.download_dcase_list(root)
     elif fetching and args.corpus in _FETCHED:
         _FETCHED[args.corpus][1](root)
 

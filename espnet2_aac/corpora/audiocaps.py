@@ -5,7 +5,6 @@ Its audio cannot be downloaded by a script, so users bring their own copy, and e
 
 import logging
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from espnet2_aac.corpora import Survey, write_corpus_dir
@@ -26,26 +25,12 @@ _ADVICE = (
 )
 
 
-@dataclass(frozen=True)
-class _Copy:
-    """The usable clips of a user's copy of AudioCaps, and counts of what is left out."""
-
-    table: Path
-    clips: list[Clip]  # the usable ones
-    captions: int
-    missing: int  # clips without audio
-    short: int  # captions
-    unlisted: set[str]  # audio files that no row names
-
-
 def survey_audiocaps(root: Path | None) -> Survey:
-    """Count the usable clips of a copy of AudioCaps, or say what is wrong with it. None means that none was named."""
+    """Count the usable clips of a copy of AudioCaps, and refuse a faulty copy. None means that none was named."""
     if root is None:
-        return Survey([f"these settings need AudioCaps, but AUDIOCAPS is not set. {_ADVICE}"])
-    try:
-        return Survey(sets={"audiocaps_train": (len(_read(root).clips), 10.0)})
-    except AacError as error:
-        return Survey([str(error)])
+        raise AacError(f"these settings need AudioCaps, but AUDIOCAPS is not set. {_ADVICE}")
+    clips, _ = _read(root)
+    return Survey(sets={"audiocaps_train": (len(clips), 10.0)})
 
 
 def prepare_audiocaps(root: Path, data_root: Path, encoding: str | None = None) -> dict[str, int]:
@@ -62,27 +47,13 @@ def prepare_audiocaps(root: Path, data_root: Path, encoding: str | None = None) 
     Raises:
         AacError: if the table is missing or malformed, or no clip has audio.
     """
-    copy, notes = _read(root, encoding), []
-    used = len(copy.clips)
-    log_unlisted(root, (os.path.relpath(path, root) for path in copy.unlisted))
-    logger.info(
-        "AudioCaps: %d captions under %d words dropped; %d more lack their audio", copy.short, MIN_WORDS, copy.missing
-    )
-    if copy.captions > _FIRST_VERSION_CAPTIONS or copy.table.parent.name == "dataset2.0":
-        notes.append(
-            f"AudioCaps is version 2 here, with {copy.captions:,} training captions; "
-            f"the paper used version 1, with {_FIRST_VERSION_CAPTIONS:,}."
-        )
-    if copy.missing:
-        notes.append(
-            f"AudioCaps lacks the audio of {copy.missing:,} clips here; {used:,} are used (the authors had 35,000)."
-        )
-    write_corpus_dir(data_root / "audiocaps_train", copy.clips, notes)
-    return {"audiocaps_train": used}
+    clips, notes = _read(root, encoding)
+    write_corpus_dir(data_root / "audiocaps_train", clips, notes)
+    return {"audiocaps_train": len(clips)}
 
 
-def _read(root: Path, encoding: str | None = None) -> _Copy:
-    """Join the rows of `train.csv` with the audio files below `root`."""
+def _read(root: Path, encoding: str | None = None) -> tuple[list[Clip], list[str]]:
+    """Return the usable clips of `train.csv`, with their audio below `root`, and notes on how the copy differs."""
     table = next((path for depth in ("", "*/", "*/*/") for path in sorted(root.glob(f"{depth}train.csv"))), None)
     if table is None:
         raise AacError(f"{root}: no train.csv. {_ADVICE}")
@@ -102,4 +73,17 @@ def _read(root: Path, encoding: str | None = None) -> _Copy:
             missing += 1
     if not clips:
         raise AacError(f"{root}: no audio for any of the {missing:,} clips of {table.name}. {_ADVICE}")
-    return _Copy(table, clips, sum(len(row.captions) for row in rows), missing, short, unlisted)
+    log_unlisted(root, (os.path.relpath(path, root) for path in unlisted))
+    logger.info("AudioCaps: %d captions under %d words dropped; %d more lack their audio", short, MIN_WORDS, missing)
+
+    notes, total = [], sum(len(row.captions) for row in rows)
+    if total > _FIRST_VERSION_CAPTIONS or table.parent.name == "dataset2.0":
+        notes.append(
+            f"AudioCaps is version 2 here, with {total:,} training captions; "
+            f"the paper used version 1, with {_FIRST_VERSION_CAPTIONS:,}."
+        )
+    if missing:
+        notes.append(
+            f"AudioCaps lacks the audio of {missing:,} clips here; {len(clips):,} are used (the authors had 35,000)."
+        )
+    return clips, notes

@@ -64,13 +64,10 @@ def download_dcase_list(root: Path) -> list[Path]:
 
 
 def survey_wavcaps(root: Path | None) -> Survey:
-    """Check that WavCaps is there, and fetch DCASE's list, which is too small to wait for."""
+    """Refuse a missing copy of WavCaps, and fetch DCASE's list, which is too small to wait for."""
     if root is None or not any(_find(root, name) for _, name in SOURCES.values()):
-        return Survey([f"these settings need WavCaps, but WAVCAPS does not name a copy of it. {_ADVICE}"])
-    try:
-        download_dcase_list(root)
-    except AacError as error:
-        return Survey([str(error)])
+        raise AacError(f"these settings need WavCaps, but WAVCAPS does not name a copy of it. {_ADVICE}")
+    download_dcase_list(root)
     return Survey()
 
 
