@@ -100,15 +100,10 @@ def partial_notes(split: str, clips: int) -> list[str]:
 
 def find_table(root: Path, name: str) -> Path:
     """Find one of Clotho's CSV files in any of the usual layouts, and refuse a copy that lacks it."""
-    if (table := _table_in(root, name)) is None:
-        raise AacError(f"{root}: no {name}" if root.is_dir() else f"{root}: no such folder")
-    return table
-
-
-def _table_in(root: Path, name: str) -> Path | None:
-    """Find one of Clotho's CSV files in any of the usual layouts, or return None."""
-    tables = (root / base / folder / name for base in _BASES for folder in ("", "clotho_csv_files"))
-    return next((path for path in tables if path.is_file()), None)
+    for path in (root / base / folder / name for base in _BASES for folder in ("", "clotho_csv_files")):
+        if path.is_file():
+            return path
+    raise AacError(f"{root}: no {name}" if root.is_dir() else f"{root}: no such folder")
 
 
 def _table_name(split: str) -> str:
@@ -127,14 +122,15 @@ def _read_split(root: Path, split: str) -> list[Clip]:
         return []
     if audio is None:
         raise AacError(f"{root}: no folder of {split} audio, such as {split}/ or {named}/")
-    if split == "test":
-        return find_clips(_test_rows(_table_in(root, _table_name(split)), audio), audio, split)
-    return find_clips(read_references(find_table(root, _table_name(split))), audio, split)
+    rows = _test_rows(root, audio) if split == "test" else read_references(find_table(root, _table_name(split)))
+    return find_clips(rows, audio, split)
 
 
-def _test_rows(table: Path | None, audio: Path) -> list[Captioned]:
+def _test_rows(root: Path, audio: Path) -> list[Captioned]:
     """List the captionless test clips from their metadata, or else from the folder of audio."""
-    if table is None:
+    try:
+        table = find_table(root, _table_name("test"))
+    except AacError:
         return [Captioned(path.name, (), str(audio)) for path in audio_files(audio)]
     rows = read_table(table, lambda columns: "file_name" in columns, "the column file_name", "ISO-8859-1")
     return [Captioned(row.cells["file_name"], (), row.where) for row in rows]
