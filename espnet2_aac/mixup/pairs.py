@@ -1,4 +1,4 @@
-"""Draws pairs of captions from two different clips, and joins a pair by a rule where there is no LLM."""
+"""Draws pairs of clips to mix, joins their captions by a rule where there is no LLM, and mixes their audio."""
 
 import itertools
 import random
@@ -6,11 +6,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from espnet2_aac.audio.downmix import Wave
 from espnet2_aac.cache.keys import digest
 from espnet2_aac.data.captions import normalize_caption
 from espnet2_aac.data.datadir import Clip
 from espnet2_aac.errors import AacError
 from espnet2_aac.mixup.directory import Mixup
+
+MAX_RATIO_DB = 5.0
 
 _CONJUNCTIONS = ("while", "and", "as")
 
@@ -62,3 +67,18 @@ def join_by_rule(pairs: Pairs, count: int) -> list[Mixup]:
         Mixup(pair.id, f" {conjunction} ".join(map(normalize_caption, pair.captions)), pair.clips)
         for pair, conjunction in zip(itertools.islice(pairs, count), itertools.cycle(_CONJUNCTIONS))
     ]
+
+
+def mix_waves(first: Wave, second: Wave, rng: np.random.Generator) -> Wave:
+    """Add the shorter wave into the longer at a random offset, with their mean powers within ±5 dB.
+
+    WavLM mixes in this way. A silent wave leaves the other as it is. A sum that would clip is scaled down as a whole.
+    """
+    longer, shorter = sorted((first, second), key=len, reverse=True)
+    ratio = 10 ** (rng.uniform(-MAX_RATIO_DB, MAX_RATIO_DB) / 10)
+    offset = rng.integers(len(longer) - len(shorter) + 1)
+    longer_power, shorter_power = (np.mean(np.square(wave, dtype=np.float64)) for wave in (longer, shorter))
+    gain = np.sqrt(ratio * longer_power / shorter_power) if longer_power and shorter_power else 1.0
+    mixed = longer.astype(np.float64)
+    mixed[offset : offset + len(shorter)] += np.float64(gain) * shorter
+    return (mixed / max(1.0, np.abs(mixed).max())).astype(np.float32)

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 from espnet2_aac.data.datadir import Clip
 from espnet2_aac.errors import AacError
-from espnet2_aac.mixup.audio import mix_waves
 from espnet2_aac.mixup.directory import Mixup, read_published
-from espnet2_aac.mixup.pairs import Pairs
+from espnet2_aac.mixup.pairs import Pairs, mix_waves
 
 
 def ratio_and_offset(lengths, levels, seed):
