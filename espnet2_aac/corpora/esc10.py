@@ -1,6 +1,6 @@
-"""ESC-10 (Piczak, 2015): 400 recordings of about 5 s, ten classes, five folds.
+"""Downloads and prepares ESC-10 (Piczak, 2015): 400 recordings of about 5 s, in ten classes and five folds.
 
-We arrange whole recordings into scenes. The labels are ESC-10's; the captions are made from them by rule.
+Whole recordings are arranged into scenes, whose captions are made by rule from ESC-10's labels.
 """
 
 import re
@@ -45,6 +45,7 @@ def download_esc10(root: Path, remote: Remote = REMOTE) -> None:
 
 
 def survey_esc10(root: Path, downloading: bool) -> Survey:
+    """Check the copy of ESC-10 in `root` or, if it is still to be downloaded, ask how large it is."""
     survey = Survey(sets={name: (240 * len(folds) * rounds, 6.7) for name, (folds, rounds) in SETS.items()})
     try:
         if downloading and not root.is_dir():
@@ -57,23 +58,31 @@ def survey_esc10(root: Path, downloading: bool) -> Survey:
 
 
 def prepare_esc10(root: Path, data_root: Path) -> dict[str, int]:
-    """Folds 1 to 3 train, 4 validates and 5 tests."""
+    """Write data directories of scenes from the copy in `root`: folds 1 to 3 train, 4 validates and 5 tests.
+
+    Returns:
+        The number of clips in each directory.
+
+    Raises:
+        AacError: if `root` does not hold ESC-10's 400 recordings.
+    """
     recordings, counts = _recordings(root), {}
     for name, (folds, rounds) in SETS.items():
-        own = [(noun, path) for noun, path in recordings if path.name[0] in folds]
-        make_scenes = partial(_scenes, own, rounds, name == "esc10_train")
+        in_folds = [(noun, path) for noun, path in recordings if path.name[0] in folds]
+        make_scenes = partial(_scenes, in_folds, rounds, name == "esc10_train")
         counts[name] = write_scenes(data_root / name, make_scenes, scene_inputs(root, name))
     return counts
 
 
 def scene_inputs(root: Path, name: str) -> tuple[object, ...]:
-    """Return all that the set `name` depends on, with the corpus in `root`."""
+    """Return the values that decide the set `name`, for its stamp. `root` holds the corpus."""
     folds, rounds = SETS[name]
     files = [(noun, path.name, path.stat().st_size) for noun, path in _recordings(root) if path.name[0] in folds]
     return scenes.scene_inputs((rounds, files), _PHRASES, _RATE)
 
 
 def _recordings(root: Path) -> list[tuple[str, Path]]:
+    """List the noun and the path of each recording below `root`, and refuse a copy that is not whole."""
     nouns = list(_PHRASES)
     found = [
         (nouns[int(match[1]) - 1], path)
@@ -88,6 +97,7 @@ def _recordings(root: Path) -> list[tuple[str, Path]]:
 def _scenes(
     recordings: Sequence[tuple[str, Path]], rounds: int, vary: bool, rng: np.random.Generator
 ) -> Iterator[Scene]:
+    """Yield `rounds` scenes of each kind for each recording. A second sound is drawn from another class."""
     sounds = [Sound(noun, read_audio(path, _RATE), path.name) for noun, path in recordings]
     for _ in range(rounds):
         for kind in SINGLE, IN_A_ROW, AT_ONCE:
@@ -98,6 +108,6 @@ def _scenes(
 
 
 def _varied(sound: Sound, rng: np.random.Generator) -> Sound:
-    """A little faster or slower, and softer or louder, since 240 recordings are soon learnt by heart."""
+    """Change a sound's speed and level at random, since a model soon learns 240 recordings by heart."""
     wave = soxr.resample(sound.wave, _RATE * rng.uniform(0.85, 1.15), _RATE)
     return Sound(sound.noun, wave * np.float32(10 ** (rng.uniform(-12, 3) / 20)), sound.source)

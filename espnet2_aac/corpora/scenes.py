@@ -1,4 +1,4 @@
-"""Scenes of known sounds with captions made by rule, which the synthetic and ESC-10 corpora share."""
+"""Renders scenes of one or two known sounds, and captions them by rule. The synthetic and ESC-10 corpora use it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from espnet2_aac.audio.clips import Wave, write_audio
 from espnet2_aac.cache.keys import digest
 from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.data.datadir import Clip, read_mapping, write_data_dir, write_table
-from espnet2_aac.mixup.audio import mix_waves
+from espnet2_aac.mixup.pairs import mix_waves
 from espnet2_aac.progress import progress
 
 SINGLE, IN_A_ROW, AT_ONCE = "single", "in_a_row", "at_once"
@@ -26,6 +26,8 @@ _TEMPLATES = {
 
 @dataclass(frozen=True)
 class Sound:
+    """A waveform of one known sound."""
+
     noun: str  # every caption names the sound by it
     wave: Wave
     source: str = ""  # the recording's name
@@ -33,12 +35,14 @@ class Sound:
 
 @dataclass(frozen=True)
 class Scene:
-    kind: str
+    """The sounds of one clip, and how they are arranged."""
+
+    kind: str  # SINGLE, IN_A_ROW or AT_ONCE
     sounds: tuple[Sound, ...]
 
 
 def scene_inputs(settings: object, phrases: Mapping[str, Sequence[str]], sample_rate: int) -> tuple[object, ...]:
-    """Return all that a set of scenes depends on. `settings` stands for whatever decides its sounds."""
+    """Return the values that decide a set of scenes, for its stamp. `settings` is what decides its sounds."""
     return settings, phrases, _TEMPLATES, sample_rate
 
 
@@ -52,24 +56,27 @@ def write_scenes(
 ) -> int:
     """Render a data directory from its `scene_inputs` unless it is current, and return its number of clips.
 
-    Beside the usual tables it gets `sounds`, with each clip's kind and nouns, for the F1 of named sounds.
+    Beside the usual tables it gets `sounds`, with each clip's kind and nouns, for the F1 of named sounds, and
+    `sources`, with the recordings in each clip. Edited captions are kept as `captions.changed`.
+
+    Args:
+        folder: The data directory. Its name seeds the random numbers.
+        make_scenes: Yields the scenes, given the random numbers.
+        inputs: What `scene_inputs` returns.
     """
     stamp, (_, phrases, _, sample_rate) = scenes_stamp(folder, inputs), inputs
     if not stamp.is_current():
         with stamp.rewriting():
-            rng, clips, scenes = np.random.default_rng(int(digest(folder.name), 16)), [], {}
+            rng, clips, sounds, sources = np.random.default_rng(int(digest(folder.name), 16)), [], [], []
             for number, scene in enumerate(progress(make_scenes(rng), folder.name)):
                 key = f"{folder.name}-{number:05d}"
                 write_audio(path := folder / "audio" / f"{key}.flac", _render(scene, rng), sample_rate)
                 captions = tuple(_caption(scene, phrases, rng) for _ in range(_CAPTIONS))
                 clips.append(Clip(key, path, path.name, captions))
-                scenes[key] = scene.kind, [sound.noun for sound in scene.sounds], [s.source for s in scene.sounds]
-            write_table(
-                folder / "sounds", ((key, " ".join([kind, *nouns])) for key, (kind, nouns, _) in scenes.items())
-            )
-            write_table(
-                folder / "sources", ((key, name) for key, (*_, names) in scenes.items() for name in names if name)
-            )
+                sounds.append((key, " ".join([scene.kind, *(sound.noun for sound in scene.sounds)])))
+                sources += [(key, sound.source) for sound in scene.sounds if sound.source]
+            write_table(folder / "sounds", sounds)
+            write_table(folder / "sources", sources)
             write_data_dir(folder, clips, ["The captions are synthetic: made by rule from the sounds' labels."])
             for path in set(folder.glob(f"audio/{folder.name}-*.flac")) - {clip.path for clip in clips}:
                 path.unlink()
@@ -79,10 +86,12 @@ def write_scenes(
 
 
 def _render(scene: Scene, rng: np.random.Generator) -> Wave:
+    """Mix or concatenate a scene's sounds into one waveform that does not clip."""
     waves = [sound.wave for sound in scene.sounds]
     wave = mix_waves(waves[0], waves[1], rng) if scene.kind == AT_ONCE else np.concatenate(waves)
     return wave / max(1.0, float(np.abs(wave).max()))
 
 
 def _caption(scene: Scene, phrases: Mapping[str, Sequence[str]], rng: np.random.Generator) -> str:
+    """Draw a caption for a scene: a template for its kind, filled with a phrase for each sound."""
     return str(rng.choice(_TEMPLATES[scene.kind])).format(*(rng.choice(phrases[s.noun]) for s in scene.sounds))

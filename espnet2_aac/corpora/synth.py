@@ -1,4 +1,4 @@
-"""Simple sounds rendered on the spot, so that a first run needs no corpus."""
+"""Synthesises a small corpus of beeps, hums and other simple sounds, so that a first run needs no download."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -22,7 +22,11 @@ _PHRASES = {
 
 
 def prepare_synth(data_root: Path, scale: float = 1.0) -> dict[str, int]:
-    """Write the three sets, with `scale` times their usual number of clips."""
+    """Write the synthetic training, validation and test sets in `data_root`, with `scale` times their usual clips.
+
+    Returns:
+        The number of clips in each directory.
+    """
     counts = {name: max(6, round(count * scale)) for name, count in CLIPS.items()}
     return {
         name: write_scenes(data_root / name, partial(_scenes, count), scene_inputs(count))
@@ -31,11 +35,12 @@ def prepare_synth(data_root: Path, scale: float = 1.0) -> dict[str, int]:
 
 
 def scene_inputs(count: int) -> tuple[object, ...]:
-    """Return all that a set of so many clips depends on."""
+    """Return the values that decide a synthetic set of `count` clips, for its stamp."""
     return scenes.scene_inputs(count, _PHRASES, _RATE)
 
 
 def _scenes(count: int, rng: np.random.Generator) -> Iterator[Scene]:
+    """Yield `count` scenes of random synthetic sounds, taking the three kinds of scene in turn."""
     for index in range(count):
         kind = (SINGLE, IN_A_ROW, AT_ONCE)[index % 3]
         nouns = rng.choice(list(_PHRASES), 1 if kind == SINGLE else 2, replace=False)
@@ -43,6 +48,7 @@ def _scenes(count: int, rng: np.random.Generator) -> Iterator[Scene]:
 
 
 def _sound(noun: str, rng: np.random.Generator) -> Sound:
+    """Synthesise about a second of the sound that `noun` names, with a random pitch, tempo and level."""
     time = np.arange(int(rng.uniform(1.0, 1.4) * _RATE)) / _RATE
     noise = rng.standard_normal(len(time))
     cycles = rng.uniform(4, 6) * time + rng.random()
