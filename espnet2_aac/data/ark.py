@@ -19,7 +19,8 @@ type Matrix = NDArray[np.float32]
 
 _COMPRESSION_METHOD = {32: None, 16: 3, 8: 5}  # Kaldi's kTwoByteAuto and kOneByteAuto
 _MAX_VALUES = 1 << 28
-_MATRIX_MARKS = (b"\0BFM ", b"\0BDM ", b"\0BCM ", b"\0BCM2 ", b"\0BCM3 ")
+# How each kind of binary matrix begins, and the `struct` format of the numbers of rows and columns that follow.
+_MATRIX_MARKS = {b"\0BFM ": "<xixi", b"\0BDM ": "<xixi", b"\0BCM ": "<8xii", b"\0BCM2 ": "<8xii", b"\0BCM3 ": "<8xii"}
 _OTHER_MARKS: dict[bytes | tuple[bytes, ...], str] = {
     (b"\0BFV ", b"\0BDV ", b"\0B\4"): "a vector",
     b"[": "Kaldi's text format",
@@ -87,7 +88,7 @@ def read_features(path: Path, offset: int | None) -> Matrix:
     location = f"{path}:{offset or 0}"
     if not header:
         raise AacError(f"{location}: past the end of the file, which is cut off or has been written anew")
-    if not header.startswith(_MATRIX_MARKS):
+    if not header.startswith(tuple(_MATRIX_MARKS)):
         found = next((kind for mark, kind in _OTHER_MARKS.items() if header.lstrip(b" ").startswith(mark)), None)
         advice = "The offsets must be those that were written with this very ark"
         raise AacError(f"{location}: {found}, not a binary matrix" if found else f"{location}: no matrix. {advice}")
@@ -110,12 +111,8 @@ def _read_npy(path: Path) -> Matrix:
 
 def _declared_values(header: bytes) -> int:
     """Return the number of values that a binary matrix's header declares, or 0 if it is no such header."""
-    if header.startswith((b"\0BFM ", b"\0BDM ")):
-        rows, columns = struct.unpack_from("<xixi", header, 5)
-    elif header.startswith(b"\0BCM "):
-        rows, columns = struct.unpack_from("<8xii", header, 5)
-    elif header.startswith((b"\0BCM2 ", b"\0BCM3 ")):
-        rows, columns = struct.unpack_from("<8xii", header, 6)
-    else:
-        return 0
-    return max(rows, 0) * columns
+    for mark, sizes in _MATRIX_MARKS.items():
+        if header.startswith(mark):
+            rows, columns = struct.unpack_from(sizes, header, len(mark))
+            return max(rows, 0) * columns
+    return 0
