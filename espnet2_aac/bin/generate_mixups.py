@@ -1,7 +1,6 @@
 """Ask an LLM for mix-up captions of a training set. OPENAI_API_KEY and OPENAI_BASE_URL name the server."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
@@ -22,6 +21,7 @@ _LLM_OPTIONS = {
 
 @command()
 def main(words: Sequence[str] | None = None) -> None:
+    """Generate the mix-ups that the arguments ask for, or preview their cost."""
     parser = new_parser("generate-mixups", __doc__)
     parser.add_argument("data_dir", type=Path, metavar="DATA_DIR", help="data directory of the clips to mix")
     parser.add_argument("output", type=Path, metavar="OUT.jsonl", help="file of mix-ups to write or extend")
@@ -33,17 +33,12 @@ def main(words: Sequence[str] | None = None) -> None:
     for name, (kind, purpose) in _LLM_OPTIONS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, default=getattr(LlmSettings, name), help=purpose)
     args = parser.parse_args(words)
-    settings = build(
-        LlmSettings, {field.name: getattr(args, field.name) for field in fields(LlmSettings)}, "the options"
-    )
+    settings = build(LlmSettings, {name: getattr(args, name) for name in ("model", *_LLM_OPTIONS)}, "the options")
 
     from espnet2_aac.mixup.generate import generate_mixups, preview, summary
 
     run = args.data_dir, args.output, args.count, args.seed, settings
-    print(
-        preview(*run) if args.dry_run else summary(generate_mixups(*run, None if args.no_fluency else FLUENCY_DETECTOR))
-    )
-
-
-if __name__ == "__main__":
-    main()
+    if args.dry_run:
+        print(preview(*run))
+    else:
+        print(summary(generate_mixups(*run, None if args.no_fluency else FLUENCY_DETECTOR)))

@@ -23,6 +23,7 @@ _CORPORA = {
 
 @command()
 def main(words: Sequence[str] | None = None) -> None:
+    """Prepare the corpus that the arguments name, and log how many clips each data directory got."""
     parser = new_parser("prepare", __doc__)
     corpora = parser.add_subparsers(dest="corpus", metavar="CORPUS", required=True)
     table = corpora.add_parser("table", help="write a data directory from a table of captions and a folder of audio")

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -79,13 +79,7 @@ def summary(journal: Journal) -> str:
 class _Generator:
     """Sends requests from several threads, and judges and stores their replies."""
 
-    def __init__(
-        self,
-        journal: Journal,
-        settings: LlmSettings,
-        chat: Chat,
-        is_fluent: Callable[[Sequence[str]], Sequence[bool]] | None,
-    ) -> None:
+    def __init__(self, journal: Journal, settings: LlmSettings, chat: Chat, is_fluent: FluencyDetector | None) -> None:
         self._journal, self._settings, self._chat, self._is_fluent = journal, settings, chat, is_fluent
         self._key = _settings_key(settings)
         self._accepted = sum(record["settings"] == self._key for record in journal.accepted)
@@ -121,14 +115,10 @@ class _Generator:
 
     def _judge(self, records: list[Record]) -> None:
         """Accept or reject each of these replies, and store the verdict."""
-        verdicts = [
-            judge_reply(
-                Reply(**{field.name: record[field.name] for field in fields(Reply)}),
-                record["sources"],
-                self._settings.prompt,
-            )
-            for record in records
-        ]
+        verdicts = []
+        for record in records:
+            reply = Reply(**{field.name: record[field.name] for field in fields(Reply)})
+            verdicts.append(judge_reply(reply, record["sources"], self._settings.prompt))
         usable = [caption for caption, reason in verdicts if reason is None]
         fluent = dict(zip(usable, self._is_fluent(usable), strict=True)) if self._is_fluent else {}
         for record, (caption, reason) in zip(records, verdicts, strict=True):
