@@ -13,7 +13,7 @@ from espnet2_aac.corpora.table import entry, log_unlisted
 from espnet2_aac.data.audio_files import audio_files
 from espnet2_aac.data.captions import captions_in
 from espnet2_aac.data.datadir import Clip, clip_id
-from espnet2_aac.data.tables import read_text
+from espnet2_aac.data.tables import ENCODING_ADVICE, read_text
 from espnet2_aac.errors import AacError, closest
 
 
@@ -30,13 +30,13 @@ def prepare_macs(
     table, unwanted = root / "MACS.yaml", read_held_out(held_out, encoding)
     try:
         # Every value stays text, so that a caption such as "no" is not taken for a boolean.
-        content = yaml.load(read_text(table), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+        content = yaml.load(read_text(table, encoding, ENCODING_ADVICE), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
     except yaml.YAMLError as error:
         raise AacError(f"{table}: not YAML: {' '.join(str(error).split())}") from error
     audio, clips = {path.stem: path for path in audio_files(root)}, []
     for number, record in enumerate(entry(content, "files", list, str(table)), 1):
         name = entry(record, "filename", str, where := f"{table}, entry {number}")
-        sentences = [entry(one, "sentence", str, where) for one in entry(record, "annotations", list, where)]
+        sentences = [entry(note, "sentence", str, where) for note in entry(record, "annotations", list, where)]
         if not (captions := captions_in(sentences, where)):
             raise AacError(f"{where}: {name!r} has no caption")
         if (path := audio.get(Path(name).stem)) is None:

@@ -16,7 +16,7 @@ from espnet2_aac.data.audio_files import ExcerptIndex, NameIndex, search_folder
 from espnet2_aac.data.captions import Captioned, captions_in, read_references
 from espnet2_aac.data.datadir import Clip, clip_id
 from espnet2_aac.data.parts import Part, read_parts
-from espnet2_aac.data.tables import Row, column_name, read_text
+from espnet2_aac.data.tables import ENCODING_ADVICE, Row, column_name, read_text
 from espnet2_aac.errors import AacError, closest, listing
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 _MOST_REPORTED = 5
 _MAX_OVERSHOOT_SECONDS = 0.5  # by which an excerpt may end after its recording, since people round times
 _CAPTION_KEYS = ("caption", "text", "description")  # in order of preference; also in the plural, or numbered
-_FREESOUND_KEYS, _YOUTUBE_KEYS = ("sound_id", "freesound_id"), ("youtube_id", "ytid", "video_id")
+_FREESOUND_KEY, _YOUTUBE_KEY = re.compile("(free)?sound_?id"), re.compile("(youtube|yt|video)_?id")
 _FREESOUND_LINK = re.compile(r"freesound\.org/(?:people/[^/]+/sounds|s)/([0-9]+)")
 _YOUTUBE_LINK = re.compile(rf"(?:youtube\.com/watch\?v=|youtu\.be/)({YOUTUBE_ID})")
 
@@ -63,10 +63,10 @@ def prepare_audiofolder(
     files = [entry(record, "file_name", str, where) for record, where in records]
     lines = [Row(where, {column_name(k): "" if v is None else str(v) for k, v in r.items()}) for r, where in records]
     rows, origins = dict[str, Captioned](), defaultdict[str, list[Origin]](list)
-    for (record, where), part in zip(records, read_parts(lines, files), strict=True):
+    for (record, where), line, part in zip(records, lines, read_parts(lines, files), strict=True):
         row = rows.get(part.name, Captioned(part.name, (), where, part=part))
         rows[part.name] = replace(row, captions=row.captions + _captions(record, where))
-        origins[part.name] += _origins(part.file, record)
+        origins[part.name] += _origins(part.file, line)
     if uncaptioned := [row for row in rows.values() if not row.captions]:
         raise AacError(f"{uncaptioned[0].where}: {uncaptioned[0].name!r} has no caption")
     clips = find_clips(list(rows.values()), table.parent, data_dir.resolve().name)
@@ -165,7 +165,7 @@ def _has_audio_at(path: Path, seconds: float) -> bool:
 
 def _records(table: Path, encoding: str | None) -> Iterator[tuple[Any, str]]:
     """Yield each line of a JSON Lines file, parsed, with its place for error messages."""
-    for number, line in enumerate(read_text(table, encoding).split("\n"), 1):
+    for number, line in enumerate(read_text(table, encoding, ENCODING_ADVICE).split("\n"), 1):
         try:
             if line.strip():
                 yield json.loads(line), f"{table}, line {number}"
@@ -183,10 +183,12 @@ def _captions(record: dict[str, Any], where: str) -> tuple[str, ...]:
     raise AacError(f"{where}: none of the keys {listing(_CAPTION_KEYS)}; it has {listing(record)}")
 
 
-def _origins(name: str, record: dict[str, Any]) -> list[Origin]:
+def _origins(name: str, line: Row) -> list[Origin]:
     """List the Freesound and YouTube ids that a line may come from, judging by its keys, links and file name."""
-    stem, text = Path(name).stem, " ".join(value for value in record.values() if isinstance(value, str))
-    sounds = [*map(record.get, _FREESOUND_KEYS), *_FREESOUND_LINK.findall(text), stem.partition("__")[0]]
-    videos = [*map(record.get, _YOUTUBE_KEYS), *_YOUTUBE_LINK.findall(text), stem[:11], stem.removeprefix("Y")[:11]]
+    stem, text = Path(name).stem, " ".join(line.cells.values())
+    sounds = [value for key, value in line.cells.items() if _FREESOUND_KEY.fullmatch(key)]
+    sounds += [*_FREESOUND_LINK.findall(text), stem.partition("__")[0]]
+    videos = [value for key, value in line.cells.items() if _YOUTUBE_KEY.fullmatch(key)]
+    videos += [*_YOUTUBE_LINK.findall(text), stem[:11], stem.removeprefix("Y")[:11]]
     origins = [file_origin(name), *(origin for sound in sounds for origin in freesound_origin(sound))]
-    return origins + [("youtube", video.strip()) for video in videos if isinstance(video, str)]
+    return origins + [("youtube", video.strip()) for video in videos]

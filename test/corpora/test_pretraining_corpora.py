@@ -196,3 +196,37 @@ def test_the_published_tables_of_clotho_and_audiocaps_are_read(shared):
     held_out = read_held_out(tables, by_name=False)
     assert sum(kind == "youtube" for kind, _ in held_out.origins) == 975
     assert held_out.without_id == {tables[0].name: tables[0].read_bytes().count(b",Not found,")}
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [
+        {"YTID": "-fmOlUlwo_g"},
+        {"videoId": "-fmOlUlwo_g"},
+        {"Sound ID": 117790},
+        {"source": {"url": "https://freesound.org/s/117790/"}},
+    ],
+)
+def test_metadata_jsonl_finds_a_leak_however_its_key_is_spelt(tmp_path, cli, held_out, origin):
+    touch(tmp_path, "a.wav", "z.wav")
+    lines = [{"file_name": "a.wav", "text": "leaked"} | origin, {"file_name": "z.wav", "text": "kept"}]
+    (table := tmp_path / "metadata.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    cli("prepare", "audiofolder", table, tmp_path / "mine", *held_out)
+    assert list(captions(tmp_path / "mine")) == ["z.wav"]
+
+
+@pytest.mark.parametrize("corpus", ["macs", "audiofolder"])
+def test_a_corpus_in_another_encoding_is_read_once_that_is_named(tmp_path, cli, corpus):
+    touch(tmp_path, "a.wav")
+    (tmp_path / "MACS.yaml").write_text("files: [{filename: a.wav, annotations: [{sentence: a café}]}]", "cp1252")
+    (table := tmp_path / "metadata.jsonl").write_text('{"file_name": "a.wav", "text": "a café"}', "cp1252")
+    paths = (tmp_path, tmp_path) if corpus == "macs" else (table, tmp_path / "macs")
+    assert "--encoding" in cli("prepare", corpus, *paths, succeeds=False).err
+    cli("prepare", corpus, *paths, "--encoding", "cp1252")
+    assert captions(tmp_path / "macs") == {"a.wav": ("a café",)}
+
+
+@pytest.mark.parametrize("corpus", ["audiocaps", "wavcaps"])
+def test_stage_1_names_a_corpus_whose_folder_is_not_set(tmp_path, capsys, corpus):
+    download.main(["--survey", corpus, "", str(tmp_path)])
+    assert corpus.upper() in json.loads(capsys.readouterr().out)["problems"][0]
