@@ -81,6 +81,7 @@ def read_held_out(tables: Sequence[Path], encoding: str | None = None, by_name: 
     expected = f"one of the columns {', '.join(columns)} (of Clotho, give clotho_metadata_*.csv)"
 
     def is_header(names: list[str]) -> bool:
+        """Say whether a line names a column of ids, or the columns of DCASE's list."""
         return any(name in columns for name in names) or ({*names} >= _DCASE_COLUMNS and "file_name" not in names)
 
     for table in tables:

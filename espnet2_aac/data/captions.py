@@ -180,6 +180,7 @@ def _read_rows(
     """Read the rows of a table that has a column of names, and columns in which `find_captions` finds captions."""
 
     def is_header(columns: list[str]) -> bool:
+        """Say whether a line names both a column of file names and one of captions."""
         return bool(_first(_NAME_COLUMNS, columns) and find_captions(columns))
 
     return list(read_table(path, is_header, f"the columns file_name and {expected}", encoding))

@@ -29,6 +29,7 @@ class Journal:
         self._load()
 
     def __enter__(self) -> Self:
+        """Lock the files against other runs, drop a record that a kill cut short, and read them again."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         for path in self.path, self.rejected_path, self._arrived_path:
             stream = self._streams[path] = path.open("ab")
@@ -44,6 +45,7 @@ class Journal:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Close the files, and delete that of unjudged replies if all were judged."""
         if not self.unjudged:
             self._arrived_path.unlink()
         for stream in self._streams.values():

@@ -50,6 +50,7 @@ class Pairs:
             )
 
     def __iter__(self) -> Iterator[Pair]:
+        """Draw pairs of captions of two different clips at random, until each pair has come once."""
         rng, size = random.Random(self._seed), len(self._captions)
         seen: set[int] = set()
         while len(seen) < self.total:

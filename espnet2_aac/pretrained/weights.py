@@ -97,6 +97,7 @@ class BlankParameters(TorchFunctionMode):
     """
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Zero a parameter that `function` would fill at random, and run any other function as it is."""
         kwargs = kwargs or {}
         if getattr(function, "__name__", "") in _DRAWS:
             tensor = args[0] if args else kwargs["tensor"]

@@ -29,9 +29,9 @@ def tables(tmp_path):
     """As published: the captions in UTF-8, and the metadata in ISO-8859-1."""
     (root := tmp_path / "tables").mkdir()
     for split in SPLITS:
-        captions = "".join(f"{name},A sound of {own[:3]}.,It goes on.\n" for name, own in KEYWORDS.items())
+        captions = "".join(f"{name},A sound of {tags[:3]}.,It goes on.\n" for name, tags in KEYWORDS.items())
         (root / f"clotho_captions_{split}.csv").write_text(f"file_name,caption_1,caption_2\n{captions}", "utf-8")
-        rows = "".join(f"{name},{own},Not found\n" for name, own in reversed(KEYWORDS.items()))
+        rows = "".join(f"{name},{tags},Not found\n" for name, tags in reversed(KEYWORDS.items()))
         (root / f"clotho_metadata_{split}.csv").write_text(f"file_name,keywords,sound_id\n{rows}", "ISO-8859-1")
     return root
 
