@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import soxr
 
-from espnet2_aac.audio.containers import Encoded, is_flac, is_wav, open_source
+from espnet2_aac.audio.containers import Encoded, open_source
 from espnet2_aac.audio.downmix import Block, Downmix
 from espnet2_aac.audio.downmix import Wave as Wave
 from espnet2_aac.audio.track import Recording
@@ -121,12 +121,6 @@ def clip_seconds(clip: Clip) -> float:
         start = round(begin * recording.rate)
         blocks = recording.blocks(start, start + MAX_CLIP_SECONDS * recording.rate)
         return sum(len(block.samples) for block in blocks) / recording.rate
-
-
-def was_read_otherwise(path: Path) -> bool:
-    """Tell whether a file is neither WAV nor FLAC, so that libsndfile may decode it otherwise than FFmpeg does."""
-    with open_source(path) as source:
-        return not (is_wav(source) or is_flac(source))
 
 
 def wave_digest(wave: Wave) -> str:

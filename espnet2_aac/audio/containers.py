@@ -109,10 +109,6 @@ def is_wav(source: Source) -> bool:
     return source.at(0, 4) in _WAV and source.at(8, 4) == b"WAVE"
 
 
-def is_flac(source: Source) -> bool:
-    return source.at(_after_tags(source), 4) == b"fLaC"
-
-
 def split_joined(source: Source) -> list[Source]:
     """Split `source` into the files that it holds end to end, as `cat` or a radio recorder leaves them.
 

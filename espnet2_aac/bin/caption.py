@@ -198,7 +198,3 @@ FORMATS = {
     "csv": Format(_write_csv, format_candidates([]), lambda audio: audio.name),
     "kaldi": Format(_write_kaldi, key=_kaldi_id),
 }
-
-
-if __name__ == "__main__":
-    main()

@@ -76,7 +76,3 @@ def _listen(host: str, port: int) -> socket.socket:
 def _short_name(model: str) -> str:
     """Shorten a model's path to its last two parts, so that visitors do not see this machine's folders."""
     return "/".join(Path(model).parts[-2:]).lstrip("/")
-
-
-if __name__ == "__main__":
-    main()

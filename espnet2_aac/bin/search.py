@@ -51,7 +51,3 @@ def main(words: Sequence[str] | None = None) -> None:
             print(f"{similarity:.3f}\t{one_line(file)}" + ("" if is_whole else f"\t{start:.1f}-{end:.1f} s"))
     if failures:
         raise SystemExit(1)
-
-
-if __name__ == "__main__":
-    main()

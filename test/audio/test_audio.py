@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 from espnet2_aac.audio import track
-from espnet2_aac.audio.clips import clip_seconds, duration, read_audio, read_clip, was_read_otherwise
+from espnet2_aac.audio.clips import clip_seconds, duration, read_audio, read_clip
 from espnet2_aac.data.audio_files import search_folder
 from espnet2_aac.data.datadir import Clip, read_data_dir
 from espnet2_aac.errors import AacError
@@ -83,7 +83,6 @@ def test_each_format_is_found_and_read_by_its_content(tmp_path, suffix):
     wave = read_audio(path := path.rename(tmp_path / "misnamed.wav"), RATE)
     assert len(wave) / RATE == duration(path) == pytest.approx(3, abs=0.06)
     assert wave.std() == pytest.approx(sweep(3).std(), rel=0.1)
-    assert was_read_otherwise(path) == (suffix not in ("wav", "rf64", "flac"))
 
 
 def test_amr_is_read(tmp_path):
@@ -312,7 +311,7 @@ def test_audio_in_an_ark_is_read_at_its_offset(tmp_path, write_function):
         read_clip(clip(tmp_path / "wav.ark", offset=5), 16000)
 
 
-def test_asking_about_a_file_imports_no_decoder(tmp_path):
-    script = "import sys, espnet2_aac.audio.clips as a; print(a.was_read_otherwise(sys.argv[1]), 'av' in sys.modules)"
-    result = subprocess.run([sys.executable, "-c", script, write(tmp_path / "a.mp3")], capture_output=True, text=True)
-    assert result.stdout == "True False\n"
+def test_ffmpeg_is_not_imported_until_a_file_is_decoded():
+    script = "import sys, espnet2_aac.audio.clips; print('av' in sys.modules)"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout == "False\n"
