@@ -126,7 +126,7 @@ def split_joined(source: Source) -> list[Source]:
 
 
 def read_header(source: Source) -> Header:
-    """Compare the sizes that the container declares with the file. A format that declares none passes."""
+    """Compare the sizes that the container declares with the file. Any other format than these passes."""
     head = source.at(0, 4096)
     if is_wav(source):
         return _wav_header(source)
@@ -148,7 +148,7 @@ def read_header(source: Source) -> Header:
     if head[4:8] == b"ftyp" or head.startswith(b"\x1aE\xdf\xa3"):
         end = _mp4_end(source) if head[4:8] == b"ftyp" else _matroska_end(source)
         return Header(cut_off=end > source.size, end=end)
-    return Header(cut_off=0.99 * _mp3_end(source) > source.size)  # encoders differ on what they count
+    return Header()
 
 
 def _wav_header(source: Source) -> Header:
@@ -245,23 +245,6 @@ def _matroska_end(source: Source) -> int:
     unknown = (1 << 7 * width) - 1
     size = int.from_bytes(head[start : start + width]) & unknown
     return 0 if size == unknown else start + width + size
-
-
-def _mp3_end(source: Source) -> int:
-    """Return the size in bytes that an MP3's Xing header declares, or 0 if it has no such header."""
-    frame = source.at(_after_tags(source), 64)
-    xing = re.match(rb"\xff.{12,37}?(?:Xing|Info)\0\0\0(.)(.{8})", frame, re.DOTALL)
-    if not xing or not xing[1][0] & 2:
-        return 0
-    return int.from_bytes(xing[2][4:] if xing[1][0] & 1 else xing[2][:4])
-
-
-def _after_tags(source: Source) -> int:
-    """Return the byte position after the ID3 tags at the start of a file."""
-    position = 0
-    while (tag := source.at(position, 10)).startswith(b"ID3") and len(tag) == 10:
-        position += 10 + sum(byte << 7 * (3 - place) for place, byte in enumerate(tag[6:]))
-    return position
 
 
 def _open_stream(audio: object, stack: ExitStack) -> tuple[IO[bytes], str]:

@@ -113,10 +113,17 @@ class _Track:
                     yield Block(block.samples[wanted], block.speakers, block.is_gap)
                 if stop is not None and position >= stop:
                     return None
-        missing = round((self._stream.duration or 0) * self._stream.time_base * self.rate) - position
-        if self.format in _EXACT_LENGTH and missing > (self._first_rate != self.rate):  # resampling rounds
+        if self._ends_early(position):
             raise self._cut_off_error()
         return position
+
+    def _ends_early(self, length: int) -> bool:
+        """Tell whether a track that ended after `length` frames is shorter than its header declares."""
+        seconds = (self._stream.duration or 0) * self._stream.time_base
+        is_short = round(seconds * self.rate) - length > (self._first_rate != self.rate)  # resampling rounds
+        if self.format == "mp3":  # without a header, FFmpeg guesses a duration that just fills the file
+            return is_short and 0.99 * seconds * (self._stream.codec_context.bit_rate or 0) / 8 > self._source.size
+        return is_short and self.format in _EXACT_LENGTH
 
     def _open(self) -> None:
         """Open the file from its start, choose the track, and decode its first frame to learn its rate and time."""

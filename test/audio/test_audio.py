@@ -108,6 +108,18 @@ def test_a_piped_file_without_a_length_is_read_to_its_end(tmp_path, suffix):
     assert len(read_audio(path, RATE)) / RATE == pytest.approx(10, abs=0.06)
 
 
+def test_an_mp3_without_a_header_that_begins_quietly_is_not_taken_for_cut_off(tmp_path):
+    with av.open(str(path := tmp_path / "a.mp3"), "w", options={"write_xing": "0"}) as container:
+        stream = container.add_stream("libmp3lame", RATE, {"flags": "qscale", "global_quality": "236"}, layout="mono")
+        wave = np.concatenate([np.zeros(3 * RATE), noise(3 * RATE)[:, 0]]).astype(np.float32)
+        frame = av.AudioFrame.from_ndarray(wave[None], "flt", "mono")
+        frame.sample_rate = RATE
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    with av.open(str(path)) as container:
+        assert container.duration > 10e6  # FFmpeg's guess, from the small frames of the silence
+    assert len(read_audio(path, RATE)) / RATE == pytest.approx(6, abs=0.06)
+
+
 @pytest.mark.parametrize("second_rate", [RATE, 16000])
 @pytest.mark.parametrize("suffix", ["mp3", "ogg", "opus", "wav", "rf64", "aiff", "m4a", "webm"])
 def test_joined_files_are_read_to_the_end_of_the_last(tmp_path, suffix, second_rate):
