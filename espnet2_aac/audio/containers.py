@@ -19,7 +19,7 @@ from typing import IO
 
 from espnet2_aac.errors import AacError
 
-type Encoded = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes] | Source
+type Encoded = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
 STANDARD_INPUT = "-"
 
@@ -79,9 +79,6 @@ def open_source(audio: Encoded, offset: int | None = None) -> Iterator[Source]:
     Raises:
         AacError: if the file is missing, unreadable or empty.
     """
-    if isinstance(audio, Source):
-        yield audio
-        return
     with ExitStack() as stack:
         stream, name = _open_stream(audio, stack)
         if not (hasattr(stream, "seekable") and stream.seekable()):

@@ -1,10 +1,10 @@
 """Captions an uploaded file along time, within the limits that the page and the HTTP route share."""
 
+import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from espnet2_aac.audio.containers import open_source
 from espnet2_aac.audio.windows import Window, audio_windows
 from espnet2_aac.errors import AacError
 from espnet2_aac.inference.captioner import Caption, Captioner
@@ -30,12 +30,10 @@ class Upload:
         """Read the file as windows, and refuse it if it is empty or over a limit."""
         if not self.path.is_file():
             raise AacError(f"{self.name}: was deleted after {KEPT_SECONDS // 60} minutes. Upload it again")
-        if not self.path.stat().st_size:
-            raise AacError(f"{self.name}: the file is empty")
         seconds = captioner.window_length(self.window_seconds)
-        with open_source(self.path) as source:
-            source.name = self.name
-            windows = audio_windows(source, seconds, track=self.track, max_total=60 * MAX_MINUTES)
+        with io.FileIO(self.path) as file:
+            file.name = self.name  # messages call a file object by its name
+            windows = audio_windows(file, seconds, track=self.track, max_total=60 * MAX_MINUTES)
             for number, window in enumerate(windows):
                 if window.total_seconds > MAX_WINDOWS * seconds or number >= MAX_WINDOWS:
                     raise AacError(
