@@ -5,17 +5,16 @@ import io
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import soxr
 
-from espnet2_aac.audio.containers import Encoded, open_source
 from espnet2_aac.audio.downmix import Block, Downmix
 from espnet2_aac.audio.downmix import Wave as Wave
-from espnet2_aac.audio.track import Recording
+from espnet2_aac.audio.track import Recording, open_recording
 from espnet2_aac.data.atomic import write_bytes
 from espnet2_aac.data.datadir import TO_THE_END, Clip
 from espnet2_aac.errors import AacError
@@ -93,6 +92,7 @@ def check_wave(wave: Wave, sample_rate: int, name: object) -> None:
 
 
 def resample(wave: Wave, sample_rate: int, wanted_rate: int) -> Wave:
+    """Convert a waveform from `sample_rate` to `wanted_rate`, or return it as it is if the two are equal."""
     return wave if sample_rate == wanted_rate else soxr.resample(wave, sample_rate, wanted_rate)
 
 
@@ -106,10 +106,9 @@ def write_audio(path: Path, wave: Wave, sample_rate: int) -> None:
     write_bytes(path, buffer.getvalue())
 
 
-def duration(audio: Encoded, offset: int | None = None) -> float:
-    """Return the length of an audio file in seconds. It is decoded to its end, since no header can be trusted."""
-    with open_source(audio, offset) as source, closing(Recording(source)) as recording:
-        return sum(len(block.samples) for block in recording.blocks()) / recording.rate
+def duration(path: Path) -> float:
+    """Return the length of an audio file in seconds."""
+    return clip_seconds(Clip(path.name, path, path.name))
 
 
 def clip_seconds(clip: Clip) -> float:
@@ -149,7 +148,7 @@ def _open_clip(clip: Clip, track: int | None = None) -> Iterator[Recording]:
     if not os.path.isfile(clip.path):
         raise AacError(f"{clip.path}: no such audio file")
     if clip.span is None:
-        with open_source(clip.path, clip.offset) as source, closing(Recording(source, track)) as recording:
+        with open_recording(clip.path, clip.offset, track) as recording:
             yield recording
         return
     stat = clip.path.stat()
@@ -157,7 +156,6 @@ def _open_clip(clip: Clip, track: int | None = None) -> Iterator[Recording]:
     reusable, _last.key = _last.key == key, None  # after an error it is opened anew
     if not reusable:
         _last.stack.close()
-        source = _last.stack.enter_context(open_source(clip.path, clip.offset))
-        _last.recording = _last.stack.enter_context(closing(Recording(source, track)))
+        _last.recording = _last.stack.enter_context(open_recording(clip.path, clip.offset, track))
     yield _last.recording
     _last.key = key

@@ -52,11 +52,13 @@ class Source:
         return Source(self._stream, self.name, self._start + start, size)
 
     def read(self, count: int) -> bytes:
+        """Read up to `count` bytes from the reading position, and move it past them."""
         data = self.at(self._position, count)
         self._position += len(data)
         return data
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """Move the reading position as a file does, and return it, or -1 if it would lie before the start."""
         position = (0, self._position, self.size)[whence] + offset
         if position < 0:
             return -1  # as FFmpeg expects; PyAV would print an exception
@@ -64,6 +66,7 @@ class Source:
         return position
 
     def tell(self) -> int:
+        """Return the reading position in bytes."""
         return self._position
 
 
@@ -103,6 +106,7 @@ class Header:
 
 
 def is_wav(source: Source) -> bool:
+    """Tell from its first bytes whether a file is a WAV, in any of that format's variants."""
     return source.at(0, 4) in _WAV and source.at(8, 4) == b"WAVE"
 
 
@@ -123,7 +127,7 @@ def split_joined(source: Source) -> list[Source]:
 
 
 def read_header(source: Source) -> Header:
-    """Compare the sizes that the container declares with the file. Any other format than these passes."""
+    """Compare the sizes that the container declares with the file. A format that is not named here passes."""
     head = source.at(0, 4096)
     if is_wav(source):
         return _wav_header(source)

@@ -48,18 +48,16 @@ class Downmix:
 
     @np.errstate(all="ignore")  # samples that are not finite get their own message
     def __call__(self, block: Block) -> Wave:
-        """Return the block as mono samples (frames,)."""
+        """Mix a block's channels down to mono samples (frames,)."""
         samples, channels = block.samples, len(block.speakers)
         if self._channel is not None and self._channel >= channels:
             raise AacError(f"{self._name}: has no channel {self._channel}; it has {channels}, counted from 0")
         if self._channel is not None or channels == 1:
             wave = samples[:, self._channel or 0]
-        elif block.speakers in self._weights:
-            wave = (samples * self._weights[block.speakers]).sum(axis=1)
-        elif channels == 2:  # this is numpy's mean to the bit, and ten times as fast
-            wave = (samples[:, 0] + samples[:, 1]) / np.float32(2)
+        elif channels == 2 and block.speakers not in self._weights:
+            wave = (samples[:, 0] + samples[:, 1]) / np.float32(2)  # numpy's mean to the bit, and ten times as fast
         else:
-            wave = (samples * _speaker_weights(block.speakers)).sum(axis=1)
+            wave = (samples * self._weights.get(block.speakers, _speaker_weights(block.speakers))).sum(axis=1)
         return wave / np.float32(self._full_scale) + _ZERO
 
     @np.errstate(all="ignore")

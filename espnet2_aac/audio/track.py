@@ -7,7 +7,7 @@ leave a gap, as when the sound of a video begins late, zeros stand for the gap.
 import itertools
 import math
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 import soxr
 from numpy.typing import NDArray
 
-from espnet2_aac.audio.containers import Source, is_wav, read_header, split_joined
+from espnet2_aac.audio.containers import Encoded, Source, is_wav, open_source, read_header, split_joined
 from espnet2_aac.audio.downmix import Block
 from espnet2_aac.data.audio_files import FORMAT_NAMES, FORMATS
 from espnet2_aac.errors import AacError
@@ -60,10 +60,11 @@ class Recording:
         self.remarks: list[str] = []  # about the last reading
 
     def close(self) -> None:
+        """Release FFmpeg's reader. The source stays open."""
         self._track.close()
 
     def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[Block]:
-        """Yield the frames from `start` to `stop`, or as many of them as there are."""
+        """Decode the samples from the position `start` to `stop`, or as many as there are, and yield them in blocks."""
         self.remarks, before = [], 0
         for number, part in enumerate(self._parts):
             if number not in self._lengths or start < before + self._lengths[number]:
@@ -77,6 +78,13 @@ class Recording:
                     return
                 self._lengths[number] = length
             before += self._lengths[number]
+
+
+@contextmanager
+def open_recording(audio: Encoded, offset: int | None = None, track: int | None = None) -> Iterator[Recording]:
+    """Open an audio file for decoding. The arguments are those of `open_source` and `Recording`."""
+    with open_source(audio, offset) as source, closing(Recording(source, track)) as recording:
+        yield recording
 
 
 def check_rate(rate: int, name: object) -> None:
@@ -98,11 +106,15 @@ class _Track:
         self._open()
 
     def close(self) -> None:
+        """Release FFmpeg's reader, if one was opened."""
         if self._container is not None:
             self._container.close()
 
     def blocks(self, start: int, stop: int | None) -> Generator[Block, None, int | None]:
-        """Yield the frames from `start` to `stop`. Return the track's length if it ends before `stop`."""
+        """Decode the samples from the position `start` to `stop`, and yield them in blocks.
+
+        The generator returns the track's length if that ends before `stop`.
+        """
         self.remarks = []
         with self._translating_errors():
             position, frames = self._frames_from(start)
@@ -130,12 +142,12 @@ class _Track:
         import av
 
         self.close()
-        options, wav = _OPTIONS, is_wav(self._source)
-        if wav:
-            options = _OPTIONS | _WAV_OPTIONS | {"ignore_length": str(int(self._header.understated))}
+        options = dict(_OPTIONS)
+        if wav := is_wav(self._source):
+            options |= _WAV_OPTIONS | {"ignore_length": str(int(self._header.understated))}
         with self._translating_errors():
             reader: Any = self._source.part(0, self._source.size)
-            self._container = av.open(reader, "r", "wav" if wav else None, container_options=dict(options))
+            self._container = av.open(reader, "r", "wav" if wav else None, container_options=options)
             self.format = self._container.format.name.split(",")[0]
             self._stream = self._choose_stream()
             codec = self._stream.codec_context
@@ -145,7 +157,7 @@ class _Track:
             codec.thread_count = 1
             if self.format == "flac":
                 codec.options = {"err_detect": "crccheck+explode"}
-            self._decoder: Any = None
+            self._decoder: Any = codec
             if self._source.at(0, 4) == b"RIFX" and codec.name.endswith("le"):
                 # FFmpeg reads the header of a big-endian WAV, but takes its samples for little-endian.
                 self._decoder = av.CodecContext.create(codec.name.removesuffix("le") + "be", "r")
@@ -189,7 +201,11 @@ class _Track:
         return _JITTER_SECONDS < seconds < min(max(declared, _CLOCK_JUMP_SECONDS), 24 * _CLOCK_JUMP_SECONDS)
 
     def _frames_from(self, start: int) -> tuple[int, Iterator[Any]]:
-        """Return a position at or before `start`, and FFmpeg's frames from there on."""
+        """Begin to decode at or before the position `start`, by seeking or from the top of the file.
+
+        Returns:
+            The position that was reached, and FFmpeg's frames from there on.
+        """
         target = start / self.rate - _RUN_UP_SECONDS
         if target > 0 and self._has_one_clock and (found := self._seek(target, start)):
             return found
@@ -200,7 +216,7 @@ class _Track:
 
     @cached_property
     def _has_one_clock(self) -> bool:
-        """Whether a timestamp tells a position. In broadcasts that were joined, it does not."""
+        """Whether the timestamps run on without a reset, so that seeking by time works. Joined broadcasts' do not."""
         if self.format not in _BROADCASTS:
             return True
         self._open()
@@ -211,7 +227,10 @@ class _Track:
         return all(-_JITTER_SECONDS < step < _CLOCK_JUMP_SECONDS for step in steps)
 
     def _seek(self, seconds: float, start: int) -> tuple[int, Iterator[Any]] | None:
-        """Seek to `seconds` and return what `_frames_from` does, or None if no frame there lies before `start`."""
+        """Seek to `seconds`, and return the position reached and the frames from there, or None if seeking fails.
+
+        It has also failed if no frame there lies before the position `start`.
+        """
         import av
 
         self._unread, time_base = None, self._stream.time_base
@@ -219,8 +238,7 @@ class _Track:
             self._container.seek(int((self._origin + seconds) / time_base), stream=self._stream)
         except av.FFmpegError:
             return None
-        if self._decoder:
-            self._decoder.flush_buffers()
+        self._decoder.flush_buffers()
         frames, found = self._decode(self._container.demux(self._stream)), None
         for frame in frames:  # the first timestamps after a seek may be guesses, so take the last that will do
             if frame.pts is None or frame.sample_rate != self.rate:
@@ -232,14 +250,14 @@ class _Track:
         return found and (found[0], iter([found[1]]))
 
     def _decode(self, packets: Iterator[Any]) -> Iterator[Any]:
-        """Yield FFmpeg's decoded frames. Damage raises, except in formats whose frames stand alone."""
+        """Decode packets into FFmpeg's frames of audio. Damage raises, except in formats whose frames stand alone."""
         import av
 
         damaged = decoded = False
         expected, remark = math.inf, f"{self.name}: some frames are damaged, and were passed over."
         for packet in packets:
             try:
-                frames = self._decoder.decode(packet) if self._decoder else packet.decode()
+                frames = self._decoder.decode(packet)
             except av.FFmpegError:
                 if self.format not in _BARE_FRAMES:
                     raise
@@ -249,9 +267,8 @@ class _Track:
                 self.remarks.append(remark)
             if frames and self.format == "flac" and frames[0].pts is not None:  # its parser drops damaged frames
                 if frames[0].pts > expected:
-                    raise AacError(
-                        f"{self.name}: damaged: frames are missing at {expected / frames[0].sample_rate:.1f} s"
-                    )
+                    seconds = expected / frames[0].sample_rate
+                    raise AacError(f"{self.name}: damaged: frames are missing at {seconds:.1f} s")
                 expected = frames[-1].pts + frames[-1].samples
             decoded |= bool(frames)
             yield from frames
@@ -298,6 +315,7 @@ class _Track:
             yield Block(resampler.resample_chunk(np.zeros((0, len(speakers)), np.float32), last=True), speakers)
 
     def _cut_off_error(self) -> AacError:
+        """Return the error for a file that is shorter than it declares."""
         return AacError(f"{self.name}: the file is cut off; copy or download it again")
 
     @contextmanager

@@ -5,17 +5,15 @@ import logging
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from espnet2_aac.audio.clips import MIN_SECONDS, check_wave, read_clip, resample
-from espnet2_aac.audio.containers import Encoded, open_source
 from espnet2_aac.audio.downmix import Block, Downmix, Wave, is_16_bit_peak
-from espnet2_aac.audio.track import Recording, check_rate
+from espnet2_aac.audio.track import Recording, check_rate, open_recording
 from espnet2_aac.data.datadir import Clip
 from espnet2_aac.errors import AacError, listing
 
@@ -43,6 +41,7 @@ class Window:
 
     @property
     def seconds(self) -> float:
+        """The window's length in seconds."""
         return self.end - self.start
 
     @property
@@ -52,27 +51,23 @@ class Window:
 
     @property
     def is_silent(self) -> bool:
-        return is_silent(self.wave, self.sample_rate)
+        """Whether the window is digital silence, with or without dither. A quiet room is not.
+
+        Silence has no moment at which its level below 12 kHz reaches one step of 16 bits, which is −90 dBFS.
+        """
+        wave, spread = self.wave, np.ptp(self.wave)
+        if any(spread <= 2 * step and not (wave % (step / 2)).any() for step in _COARSE_STEPS):
+            return True  # only the last bit changes; the mean of two channels has half steps
+        if spread > 256 * _STEP:
+            return False
+        frames = np.pad(wave - wave.mean(), (0, -len(wave) % _SILENCE_FRAME)).reshape(-1, _SILENCE_FRAME)
+        audible = np.fft.rfftfreq(_SILENCE_FRAME, 1 / self.sample_rate) < _SHAPED_DITHER_HZ
+        powers = 2 * np.square(np.abs(np.fft.rfft(frames, norm="forward")[:, audible])).sum(axis=1)
+        return bool(powers.max() < _STEP**2)
 
     def at(self, sample_rate: int) -> Wave:
         """Return the window's samples, resampled to `sample_rate`."""
         return resample(self.wave, self.sample_rate, sample_rate)
-
-
-def is_silent(wave: Wave, sample_rate: int = 16_000) -> bool:
-    """Tell whether a waveform is digital silence, with or without dither. A quiet room is not.
-
-    Silence has no moment at which its level below 12 kHz reaches one step of 16 bits, which is −90 dBFS.
-    """
-    spread = np.ptp(wave)
-    if any(spread <= 2 * step and not (wave % (step / 2)).any() for step in _COARSE_STEPS):
-        return True  # only the last bit changes; the mean of two channels has half steps
-    if spread > 256 * _STEP:
-        return False
-    frames = np.pad(wave - wave.mean(), (0, -len(wave) % _SILENCE_FRAME)).reshape(-1, _SILENCE_FRAME)
-    audible = np.fft.rfftfreq(_SILENCE_FRAME, 1 / sample_rate) < _SHAPED_DITHER_HZ
-    powers = 2 * np.square(np.abs(np.fft.rfft(frames, norm="forward")[:, audible])).sum(axis=1)
-    return bool(powers.max() < _STEP**2)
 
 
 def audio_windows(
@@ -106,17 +101,16 @@ def audio_windows(
         yield audio
     elif isinstance(audio, Clip) and audio.span:
         reading = read_clip(audio, None, track)
-        blocks, name = [Block(reading.wave[:, None], ("",))], f"{audio.path} (segment {audio.id})"
-        yield from _cut(lambda: blocks, reading.sample_rate, name, max_seconds, lambda: reading.remarks)
-    elif isinstance(audio, Clip):
-        yield from _file_windows(audio.path, audio.offset, track, max_seconds, max_total)
-    elif isinstance(audio, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(audio, "read"):
-        yield from _file_windows(audio, None, track, max_seconds, max_total)
+        name = f"{audio.path} (segment {audio.id})"
+        yield from _cut(_Samples(reading.wave[None], reading.sample_rate, name, reading.remarks), max_seconds)
+    elif isinstance(audio, Clip | str | os.PathLike | bytes | bytearray | memoryview) or hasattr(audio, "read"):
+        file, offset = (audio.path, audio.offset) if isinstance(audio, Clip) else (audio, None)
+        with open_recording(file, offset, track) as recording:
+            yield from _cut(recording, max_seconds, max_total)
     elif track:
         raise AacError(f"samples have no audio track {track!r}; only a file can have several")
     else:
-        channels = _as_array(audio)
-        yield from _cut(lambda: _array_blocks(channels), _as_rate(sample_rate), "the audio", max_seconds, tuple)
+        yield from _cut(_Samples(_as_array(audio), _as_rate(sample_rate)), max_seconds)
 
 
 def check_window(max_seconds: float) -> None:
@@ -126,31 +120,32 @@ def check_window(max_seconds: float) -> None:
         raise AacError(f"a window must be at least {2 * MIN_SECONDS} s long, not {max_seconds!r}")
 
 
-def _file_windows(
-    audio: Encoded, offset: int | None, track: int | None, max_seconds: float, max_total: float
-) -> Iterator[Window]:
-    """Decode an audio file and cut it into windows."""
-    with open_source(audio, offset) as source, closing(Recording(source, track)) as recording:
-        yield from _cut(
-            recording.blocks, recording.rate, source.name, max_seconds, lambda: recording.remarks, max_total
-        )
+@dataclass(frozen=True)
+class _Samples:
+    """Audio that is in memory, and is read like a `Recording`."""
+
+    channels: np.ndarray  # (channels, N)
+    rate: int
+    name: str = "the audio"
+    remarks: tuple[str, ...] = ()
+
+    def blocks(self) -> Iterator[Block]:
+        """Yield the samples in blocks, as floats."""
+        full_scale = np.float32(_integer_full_scale(self.channels) if self.channels.dtype.kind == "i" else 1)
+        for start in range(0, self.channels.shape[1], _BLOCK_FRAMES):
+            samples = self.channels[:, start : start + _BLOCK_FRAMES].T.astype(np.float32, order="C")
+            yield Block(samples / full_scale, ("",) * len(self.channels))
 
 
-def _cut(
-    read: Callable[[], Iterable[Block]],
-    rate: int,
-    name: str,
-    max_seconds: float,
-    reading_remarks: Callable[[], Sequence[str]],
-    max_total: float = math.inf,
-) -> Iterator[Window]:
-    """Mix down the blocks that `read` gives, and cut them into windows.
+def _cut(audio: Recording | _Samples, max_seconds: float, max_total: float = math.inf) -> Iterator[Window]:
+    """Mix audio down to mono, and cut it into windows of at most `max_seconds`.
 
     Only a first reading tells the length and the right mix. Short audio is kept from it, and any other is read again.
     """
+    name, rate = audio.name, audio.rate
     downmix, kept, frames = Downmix(name), [], 0
     stretches: dict[int, int] = {}  # the start of each stretch without a gap, by its end
-    for block in read():
+    for block in audio.blocks():
         start, frames = frames, frames + len(block.samples)
         if frames > (max_total + 1) * rate:  # codecs pad
             raise AacError(f"{name}: is over the limit of {max_total / 60:g} minutes")
@@ -159,8 +154,8 @@ def _cut(
             kept.append(wave)
         if not block.is_gap:
             stretches[frames] = stretches.pop(start, start)
-    waves = map(downmix, read()) if downmix.finish() or frames > max_seconds * rate else iter(kept)
-    remarks = (*reading_remarks(), *downmix.remarks)
+    waves = map(downmix, audio.blocks()) if downmix.finish() or frames > max_seconds * rate else iter(kept)
+    remarks = (*audio.remarks, *downmix.remarks)
     for remark in remarks:
         logger.warning("%s", remark)
     spans = _equal_spans(stretches or {0: 0}, int(max_seconds * rate), math.ceil(MIN_SECONDS * rate))
@@ -190,14 +185,6 @@ def _excerpts(waves: Iterator[Wave], spans: Iterable[tuple[int, int]], name: str
             if position + len(piece) > start:
                 parts.append(piece[max(0, start - position) : stop - position])
         yield start, stop, np.concatenate(parts)
-
-
-def _array_blocks(channels: np.ndarray) -> Iterator[Block]:
-    """Yield an array (channels, N) as blocks of floats."""
-    full_scale = np.float32(_integer_full_scale(channels) if channels.dtype.kind == "i" else 1)
-    for start in range(0, channels.shape[1], _BLOCK_FRAMES):
-        samples = channels[:, start : start + _BLOCK_FRAMES].T.astype(np.float32, order="C")
-        yield Block(samples / full_scale, ("",) * len(channels))
 
 
 def _integer_full_scale(samples: np.ndarray) -> int:
@@ -242,14 +229,9 @@ def _as_array(audio: Any) -> np.ndarray:
         samples = np.asarray(audio)
     except (ValueError, TypeError, RuntimeError) as error:
         raise AacError(f"expected the samples of one clip, but this {type(audio).__name__} is no array") from error
-    if (
-        samples.ndim not in (1, 2)
-        or samples.dtype.kind not in "fi"
-        or (samples.ndim == 2 and not 0 < min(samples.shape) <= _MAX_CHANNELS)
-    ):
-        raise AacError(
-            f"expected float or signed samples as (N,) or (channels, N), not {samples.dtype} {samples.shape}"
-        )
+    is_one_clip = samples.ndim == 1 or (samples.ndim == 2 and 0 < min(samples.shape) <= _MAX_CHANNELS)
+    if not is_one_clip or samples.dtype.kind not in "fi":
+        raise AacError(f"expected float or signed samples (N,) or (channels, N), not {samples.dtype} {samples.shape}")
     return np.atleast_2d(samples.T if samples.shape[0] > samples.shape[-1] else samples)
 
 

@@ -10,11 +10,11 @@ import pytest
 import soundfile
 
 from espnet2_aac.audio import track
-from espnet2_aac.audio.clips import clip_seconds, duration, read_audio, read_clip
+from espnet2_aac.audio.clips import clip_seconds, read_audio, read_clip
 from espnet2_aac.data.audio_files import search_folder
 from espnet2_aac.data.datadir import Clip, read_data_dir
 from espnet2_aac.errors import AacError
-from test.support.media import CODECS, encode, sweep
+from test.support.media import CODECS, duration, encode, sweep
 
 RATE = 48000
 SUFFIXES = ["wav", "rf64", "w64", "aiff", "au", "caf", "ogg", *CODECS]

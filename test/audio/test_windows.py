@@ -11,7 +11,7 @@ import soundfile
 import soxr
 
 from espnet2_aac.audio.clips import read_audio
-from espnet2_aac.audio.windows import audio_windows, is_silent
+from espnet2_aac.audio.windows import audio_windows
 from espnet2_aac.errors import AacError
 from test.support.media import dither, encode, sweep
 
@@ -131,7 +131,9 @@ def test_quiet_sound_is_not_silence():
     click = dither(30)
     click[5000:5010] = 0.002
     room = np.random.default_rng(0).normal(0, 10 ** (-84 / 20), 16000)
-    assert not any(map(is_silent, [sweep(1, 16000) * 2e-4, room, click]))
+    for wave in sweep(1, 16000) * 2e-4, room, click:
+        [window] = audio_windows(wave, 30, 16000)
+        assert not window.is_silent
 
 
 @pytest.mark.parametrize(

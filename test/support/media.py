@@ -5,6 +5,9 @@ import io
 import av
 import numpy as np
 
+from espnet2_aac.audio.clips import clip_seconds
+from espnet2_aac.data.datadir import Clip
+
 CODECS = {
     "mp3": "libmp3lame",
     "m4a": "aac",
@@ -37,6 +40,11 @@ class Pipe(io.RawIOBase):
     def write(self, data):
         self.data += data
         return len(data)
+
+
+def duration(path):
+    """The length of an audio file in seconds."""
+    return clip_seconds(Clip(path.name, path, path.name))
 
 
 def sweep(seconds, rate=48000):
