@@ -27,7 +27,7 @@ _SILENCE_FRAME = 1024
 _SHAPED_DITHER_HZ = 12_000  # noise shaping moves dither above this frequency, where it reaches dozens of steps
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Window:
     """A stretch of a recording that gets one caption. Its times are in seconds, as a player shows them."""
 

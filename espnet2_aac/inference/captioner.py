@@ -44,6 +44,7 @@ type _Event[T] = tuple[int, T | AacError | None]  # a recording's number, and it
 
 _BATCHES_SORTED = 3  # so many batches of windows are in memory, to be grouped by length
 _POOL_SIZE = 32  # the most candidates that are scored against all windows of a long recording
+_SILENCE = Hypothesis("", 0.0, 0.0, count=0)
 _NEVER_PACKED = ("embedder", "fluency_detector")  # they name code and files, which a model file may not choose
 
 
@@ -115,9 +116,9 @@ class Captioner:
             raise AacError(f"allow_import must be True or False, not {allow_import!r}")
         device = usable_device(device)
         members = load_members(list(map(os.fspath, models)), allow_import)
-        options = {"method": method, "embedder": embedder and os.fspath(embedder), "fluency": fluency, "seed": seed}
+        embedder = embedder and os.fspath(embedder)
+        options = {"method": method, "embedder": embedder, "fluency": fluency, "seed": seed, "precision": precision}
         given = {key: value for key, value in options.items() if value is not None}
-        given |= {} if precision is None else {"precision": precision}
         packed = _agreed_settings(members, ignored=[*_NEVER_PACKED, *given])
         config = build(InferenceConfig, packed | given, "the decoding options")
         if config.method == "sample" and not config.fluency and fluency is None:
@@ -303,12 +304,13 @@ class Captioner:
         return audio_windows(audio, self.window_length(window), rate, track=track)
 
     def _cut_each(self, clips: Iterable[AudioInput], *arguments: Any) -> Iterator[Iterator[Window]]:
-        """Yield `_cut` of each clip, with the clip's index in any error."""
+        """Cut each of a list of clips into windows, with the clip's index in any error. `arguments` go to `_cut`."""
         is_one = isinstance(clips, str | bytes | Mapping) or hasattr(clips, "read") or getattr(clips, "ndim", 2) < 2
         if is_one or not isinstance(clips, Iterable):
             raise AacError("expected a list of clips, not one clip")
 
         def naming_errors(number: int, windows: Iterator[Window]) -> Iterator[Window]:
+            """Pass on one clip's windows, and put the clip's index before the message of any error."""
             try:
                 yield from windows
             except AacError as error:
@@ -336,7 +338,7 @@ def _read(recordings: Iterable[Iterable[Window]]) -> Iterator[_Event[Window]]:
 
 
 def _batched(events: Iterable[_Event[Window]], batch_size: int) -> Iterator[list[_Event[Window]]]:
-    """Group the stream into lists that hold a few batches of windows, to be sorted by length.
+    """Group the stream of all recordings' windows into lists of a few batches, to be sorted by length.
 
     The windows of one recording are of like length already, so one batch of those is enough.
     """
@@ -360,25 +362,25 @@ def _prefetched[T](items: Iterator[T]) -> Iterator[T]:
             item = following.result()
 
 
-def _caption_batch(pipeline: Pipeline, events: Sequence[_Event[Window]]) -> list[_Event[Captioned]]:
-    """Add its candidates to each window among the events. A window that fails becomes its recording's error."""
-    sounding = {
-        place: item for place, (_, item) in enumerate(events) if isinstance(item, Window) and not item.is_silent
-    }
+def _caption_batch(pipeline: Pipeline, events: Sequence[_Event[Window]]) -> Iterator[_Event[Captioned]]:
+    """Caption the windows in one batch of the stream, and yield the batch with each window's candidates added.
+
+    A window that fails becomes its recording's error.
+    """
+    sounding = [item for _, item in events if isinstance(item, Window) and not item.is_silent]
     try:
-        found = dict(zip(sounding, pipeline(list(sounding.values())), strict=True))
+        found = dict(zip(sounding, pipeline(sounding), strict=True))
     except AacError as error:
         if len(events) == 1:
-            return [(events[0][0], AacError(f"{sounding[0].name}: {error}"))]
-        return [result for event in events for result in _caption_batch(pipeline, [event])]  # to find which one fails
-    results: list[_Event[Captioned]] = []
-    for place, (number, item) in enumerate(events):
+            yield events[0][0], AacError(f"{sounding[0].name}: {error}")
+        else:  # one at a time, to find which fails
+            yield from (result for event in events for result in _caption_batch(pipeline, [event]))
+        return
+    for number, item in events:
         if isinstance(item, Window):
-            hypotheses = found.get(place, [Hypothesis("", 0.0, 0.0, count=0)])
-            results.append((number, (item, _as_captions(hypotheses, item.start, item.end))))
+            yield number, (item, _as_captions(found.get(item, [_SILENCE]), item.start, item.end))
         else:
-            results.append((number, item))
-    return results
+            yield number, item
 
 
 def _until_end(events: Iterable[_Event[Captioned]]) -> Iterator[Captioned]:

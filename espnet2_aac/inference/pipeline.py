@@ -43,7 +43,7 @@ class _Resources:
     batch_size: int
     reranking_device: str
     scorers: dict[str, Any] = field(default_factory=dict)
-    detectors: dict[bool, IsFluent | None] = field(default_factory=dict)  # by whether one is wanted
+    detector: IsFluent | None = None
 
 
 class Pipeline:
@@ -88,10 +88,11 @@ class Pipeline:
     @property
     def is_fluent(self) -> IsFluent | None:
         """The fluency detector, or None if the settings use none."""
-        detectors, wanted = self._resources.detectors, self.config.uses_detector
-        if wanted not in detectors:
-            detectors[wanted] = load_detector(self.config, self._resources.reranking_device)
-        return detectors[wanted]
+        if not self.config.uses_detector:
+            return None
+        if self._resources.detector is None:
+            self._resources.detector = load_detector(self.config, self._resources.reranking_device)
+        return self._resources.detector
 
     def with_config(self, config: InferenceConfig) -> "Pipeline":
         """Return a pipeline with other decoding settings, which shares this one's models."""
@@ -106,7 +107,7 @@ class Pipeline:
         )
 
     def __call__(self, windows: Sequence[Window]) -> list[list[Hypothesis]]:
-        """Return each window's candidates, best first. Windows of like length are decoded together."""
+        """Caption the windows, and return each one's candidates, best first. Those of like length share a batch."""
         waiting = sorted(range(len(windows)), key=lambda index: windows[index].seconds)
         found: dict[int, list[Hypothesis]] = {}
         while waiting:
@@ -140,6 +141,7 @@ class Pipeline:
         from espnet2_aac.decode.search import audio_embedding
 
         def embed(member: "TrainedModel") -> np.ndarray:
+            """Encode the window with one member, and return its embedding."""
             features = self._features(member, window)
             with self.arithmetic:
                 return audio_embedding(member.model, features)
@@ -185,7 +187,7 @@ class Pipeline:
         return rerank(lists, weights, self.is_fluent)
 
     def _caption(self, windows: Sequence[Window]) -> list[list[Hypothesis]]:
-        """Run every step on one batch of windows."""
+        """Caption one batch of windows: encode them, search for candidates, score those and rank them."""
         waves_at = cache(lambda rate: [window.at(rate) for window in windows])
         encoders = {member.card.encoder.digest: member for member in self.members}  # equal ones run once
         tokens = {key: self.encode(member, waves_at) for key, member in encoders.items()}
@@ -224,7 +226,7 @@ class Pipeline:
         return scorers[name]
 
     def _within_memory(self, compute: Callable[[], Any], batch_size: int = 1) -> Any:
-        """Return the result of `compute`, and use less of the device's memory from now on if that runs out.
+        """Call `compute`, and if the GPU runs out of memory, try again in a way that needs less from now on.
 
         The first remedy halves the batch. Then the result is None, and the caller tries again with a smaller one.
         The second moves the reranking models to the CPU.
@@ -250,5 +252,5 @@ class Pipeline:
                     "--device cpu, or a shorter --window (in Python: device='cpu', or window=SECONDS)"
                 )
             logger.info("%s is short of memory, so the embedder and the other reranking models run on the CPU", device)
-            resources.reranking_device, resources.scorers, resources.detectors = "cpu", {}, {}
+            resources.reranking_device, resources.scorers, resources.detector = "cpu", {}, None
             gc.collect()

@@ -41,7 +41,7 @@ def reranking_embedder(card: EmbedderCard | None, override: str | None) -> Embed
 
 
 def reranking_embedders(members: Sequence[Member], override: str | None) -> list[EmbedderCard]:
-    """Return `reranking_embedder` for each member, and refuse one `override` for members whose embedders differ."""
+    """Describe each member's embedder for reranking, and refuse one `override` for members whose embedders differ."""
     if len(members) > 1:
         if lacking := [member.name for member in members if member.card.embedder is None]:
             raise AacError(f"{lacking[0]}: {NO_EMBEDDING_HEAD}")
@@ -67,10 +67,8 @@ def load_scorer(name: str, conf: Conf, device: str) -> Any:
     return _Locked(SCORERS.build(name, conf, device))
 
 
-def load_detector(config: InferenceConfig, device: str) -> FluencyDetector | None:
-    """Load the fluency detector, or return None if the decoding settings use none."""
-    if not config.uses_detector:
-        return None
+def load_detector(config: InferenceConfig, device: str) -> FluencyDetector:
+    """Load the fluency detector that the decoding settings name, or share a copy that is in use already."""
     try:
         name = config.fluency_detector
         return _load_once(lambda: FluencyDetector(name, device), device, config.precision, detector_path(name))
@@ -87,9 +85,11 @@ class _Locked:
             self.batch = lambda clips: self._call(model.batch, clips)
 
     def __call__(self, argument: Any) -> Any:
+        """Call the model, once no other thread is using it."""
         return self._call(self._model, argument)
 
     def _call(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        """Call `function` while holding the model's lock."""
         with self._lock:
             return function(argument)
 
