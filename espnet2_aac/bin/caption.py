@@ -116,6 +116,7 @@ def _caption_all(inputs: Sequence[Input], args: argparse.Namespace) -> int:
     with progress(None, "files", total=len(inputs), bar_format="{l_bar}{bar}| {remaining} left") as bar:
 
         def showing_progress(captioned: Iterator["Captioned"], number: int) -> Iterator["Captioned"]:
+            """Pass on one recording's captioned windows, advance the progress bar, and say if all were silent."""
             has_sound = False
             for window, candidates in captioned:
                 has_sound |= bool(candidates[0].text)

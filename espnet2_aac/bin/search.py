@@ -27,19 +27,19 @@ def main(words: Sequence[str] | None = None) -> None:
         parser.error("--top must be at least 1")
     inputs = [audio for argument in args.audio for audio in find_inputs(argument)]
 
-    from espnet2_aac.inference.search import Search, embeddings_key
+    from espnet2_aac.inference.search import cached_embedding, embeddings_key
 
     captioner = load_captioner(args)
     seconds = captioner.window_length(args.window)
-    search = Search(captioner, embeddings_key([args.model, *args.ensemble], args.precision), args.query)
+    model_key = embeddings_key([args.model, *args.ensemble], args.precision)
+    [query] = captioner.embed_text([args.query])
     hits, failures = [], 0
     for audio in (bar := progress(inputs, "files")):
         try:
-            hits += [
-                (search.similarity(window), audio.label, window.start, window.end, window.is_whole)
-                for window in audio.windows(seconds, args.track)
-                if not window.is_silent
-            ]
+            for window in audio.windows(seconds, args.track):
+                if not window.is_silent:
+                    similarity = float(query @ cached_embedding(captioner, model_key, window))
+                    hits.append((similarity, audio.label, window.start, window.end, window.is_whole))
         except AacError as error:
             bar.write(f"Error: {error}", sys.stderr)
             failures += 1

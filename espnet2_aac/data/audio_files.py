@@ -151,4 +151,5 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _warn_of_unlisted_folder(error: OSError) -> None:
+    """Warn that a folder is left out of the search because it cannot be listed."""
     logger.warning("%s: passed over, since it cannot be listed (%s)", error.filename, error.strerror)

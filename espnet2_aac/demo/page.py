@@ -30,7 +30,7 @@ _WITH_THE_PLAYERS_TIME = (
 
 
 def build_page(captioner: Captioner, model_name: str, window_seconds: float, folder: Path) -> gr.Blocks:
-    """Build the page. The arguments are those of `server.build_app`."""
+    """Build the Gradio page that captions an upload or a recording. `server.build_app` documents the arguments."""
     with gr.Blocks(analytics_enabled=False, title="Audio captioning", delete_cache=(60, uploads.KEPT_SECONDS)) as page:
         chosen, timeline = gr.State(), gr.State()  # the last file or recording, and what came of it
         gr.HTML(views.render("header", model=model_name), js_on_load=None)
@@ -70,6 +70,7 @@ def build_page(captioner: Captioner, model_name: str, window_seconds: float, fol
                 return views.render("empty"), None, None, gr.Column(visible=False), ""
 
             def on_window(window: Window) -> None:
+                """Add a captioned window to the player's audio and the spectrogram, and advance the progress bar."""
                 preview.add(window)
                 progress(window.end / window.total_seconds, "Listening")
 
@@ -96,12 +97,7 @@ def build_page(captioner: Captioner, model_name: str, window_seconds: float, fol
 
         outputs = [result, chosen, timeline, rating_box, rating]
         shared: dict[str, Any] = {"api_visibility": "private", "concurrency_id": "model"}
-        showing: dict[str, Any] = {
-            "outputs": outputs,
-            "show_progress_on": result,
-            "trigger_mode": "always_last",
-            **shared,
-        }
+        showing = shared | {"outputs": outputs, "show_progress_on": result, "trigger_mode": "always_last"}
         file.upload(show, [file, window], **showing).then(None, None, file, js="() => null")  # ready for the next
         microphone.change(show, [microphone, window], **showing)
         window.submit(show, [chosen, window], **showing)

@@ -4,13 +4,14 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
 import anyio
 import gradio as gr
-from fastapi import APIRouter, FastAPI, Query, Request, Response
+from fastapi import FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -44,7 +45,7 @@ def build_app(captioner: Captioner, model_name: str, window_seconds: float, fold
         folder: where uploads are kept. It must be what GRADIO_TEMP_DIR named when Gradio was imported.
     """
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys((AacError, RequestValidationError), _refuse))
-    app.include_router(_caption_route(captioner, window_seconds, folder))
+    app.post(_CAPTION_PATH)(_caption_route(captioner, window_seconds, folder))
     # Mounted rather than launched, so there is no tunnel, no check for updates, and no request to itself by a proxy.
     gr.mount_gradio_app(
         app,
@@ -62,11 +63,10 @@ def build_app(captioner: Captioner, model_name: str, window_seconds: float, fold
     return _Guard(app, folder)
 
 
-def _caption_route(captioner: Captioner, window_seconds: float, folder: Path) -> APIRouter:
+def _caption_route(captioner: Captioner, window_seconds: float, folder: Path) -> Callable[..., Awaitable[Response]]:
     """Build the route `POST /caption`, which takes an audio file as its body and answers with its captions."""
-    router, limiter = APIRouter(), anyio.CapacityLimiter(USERS_AT_ONCE)
+    limiter = anyio.CapacityLimiter(USERS_AT_ONCE)
 
-    @router.post(_CAPTION_PATH)
     async def caption(
         request: Request,
         window: float = window_seconds,
@@ -74,6 +74,7 @@ def _caption_route(captioner: Captioner, window_seconds: float, folder: Path) ->
         format: Literal["json", "srt", "vtt"] = "json",
         rate: Annotated[tuple[str, ...], Query(max_length=_MAX_RATED)] = (),
     ) -> Response:
+        """Check a request's parameters, save its body to a temporary file, and answer with that audio's captions."""
         if unknown := request.query_params.keys() - _PARAMETERS:
             raise AacError(f"there is no parameter {min(unknown)!r}; there are {', '.join(_PARAMETERS)}")
         if rate and format != "json":
@@ -87,7 +88,7 @@ def _caption_route(captioner: Captioner, window_seconds: float, folder: Path) ->
             upload = Upload(Path(file.name), "the audio", window, track)
             return await anyio.to_thread.run_sync(_answer, captioner, upload, format, list(rate), limiter=limiter)
 
-    return router
+    return caption
 
 
 def _answer(captioner: Captioner, upload: Upload, form: str, captions: list[str]) -> Response:
@@ -95,6 +96,7 @@ def _answer(captioner: Captioner, upload: Upload, form: str, captions: list[str]
     rated: dict[float, list[Caption]] = {}  # by the start of their window
 
     def rate(window: Window) -> None:
+        """Score the caller's captions against one window, and keep the scores for the answer."""
         rated[window.start] = captioner.score(window, captions)
 
     timeline = caption_upload(captioner, upload, rate)
@@ -127,6 +129,7 @@ class _Guard:
         self._app, self._folder = app, folder.resolve()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Pass a request on to the application, or answer it with an error if it is not allowed."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request = Request(scope, receive)
@@ -174,6 +177,7 @@ def _replaying(body: bytes, receive: Receive) -> Receive:
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:
+        """Give the saved body of the request on the first call, and the client's further messages after it."""
         return unread.pop() if unread else await receive()
 
     return replay

@@ -36,9 +36,7 @@ class Upload:
             windows = audio_windows(file, seconds, track=self.track, max_total=60 * MAX_MINUTES)
             for number, window in enumerate(windows):
                 if window.total_seconds > MAX_WINDOWS * seconds or number >= MAX_WINDOWS:
-                    raise AacError(
-                        f"{self.name}: makes over {MAX_WINDOWS} windows of {seconds:g} s. Choose longer ones"
-                    )
+                    raise AacError(f"{self.name}: has over {MAX_WINDOWS} windows of {seconds:g} s. Choose longer ones")
                 yield window
 
 

@@ -56,6 +56,7 @@ class Preview:
         self._power[:, first:last] = torch.nn.functional.adaptive_avg_pool1d(power, max(1, last - first))
 
     def close(self) -> None:
+        """Finish the FLAC file, if any audio was written to it."""
         if self._file is not None:
             self._file.close()
 

@@ -1,4 +1,4 @@
-"""Finds the windows of audio that a description fits, with their embeddings cached from one search to the next."""
+"""Keeps the embeddings of audio from one search to the next, so that a new query runs no audio encoder."""
 
 from collections.abc import Sequence
 
@@ -15,32 +15,24 @@ from espnet2_aac.model_io.card import CARD_FILE, parse_card
 from espnet2_aac.model_io.files import locate_model, readers
 
 
-class Search:
-    """Compares windows of audio with one description.
+def cached_embedding(captioner: Captioner, model_key: str, window: Window) -> np.ndarray:
+    """Return a window's embedding (E,), from the user's cache if an earlier search computed it.
 
     Args:
-        captioner: the model that embeds audio and text.
-        model_key: the `embeddings_key` of that model, under which its embeddings of audio are cached.
-        query: the description.
+        captioner: the model that embeds audio.
+        model_key: the `embeddings_key` of that model.
+        window: the audio.
     """
-
-    def __init__(self, captioner: Captioner, model_key: str, query: str) -> None:
-        self._captioner, self._model_key = captioner, model_key
-        [self._query] = captioner.embed_text([query])
-
-    def similarity(self, window: Window) -> float:
-        """Return the cosine of the description's and the window's embeddings."""
-        key = digest(self._model_key, wave_digest(window.wave), window.sample_rate)
-        path = user_cache("search") / self._model_key / f"{key}.json"
-        record = cached_record(
-            "search_cache", path, key, lambda: {"embedding": self._captioner.embed_audio([window])[0].tolist()}
-        )
-        return float(self._query @ np.array(record["embedding"], np.float32))
+    key = digest(model_key, wave_digest(window.wave), window.sample_rate)
+    path = user_cache("search") / model_key / f"{key}.json"
+    record = cached_record(
+        "search_cache", path, key, lambda: {"embedding": captioner.embed_audio([window])[0].tolist()}
+    )
+    return np.array(record["embedding"], np.float32)
 
 
 def embeddings_key(sources: Sequence[str], precision: str | None) -> str:
     """Return a digest of all that decides a model's embeddings: its weights, its encoder and the precision."""
-
     parts: list[object] = [precision]
     for path in map(locate_model, sources):
         parts.append(file_digest(path))
