@@ -86,7 +86,7 @@ def audio_windows(
         audio: a path, `-` for standard input, a file's bytes, a binary file object, or a data directory's `Clip`.
             Or an array or tensor of samples as (N,), (channels, N) or (N, channels). Or Hugging Face's dict of
             either. A `Window` is passed on as it is. The times of a segment count from its start.
-        max_seconds: the longest that a window may be.
+        max_seconds: the longest that a window may be, which `check_window` has accepted.
         sample_rate: the rate of an array's samples. A file has its own.
         track: which audio track of a file to read, counted from 0. By default the one that a player would choose.
         max_total: a file that is longer than this, in seconds, is refused without reading on.
@@ -94,7 +94,6 @@ def audio_windows(
     Raises:
         AacError: if the audio is missing, damaged or too short, or if the scale of its samples is not certain.
     """
-    check_window(max_seconds)
     if isinstance(audio, Mapping) or hasattr(audio, "get_all_samples"):
         audio, sample_rate = _from_hugging_face(audio)
     if isinstance(audio, Window):

@@ -6,7 +6,7 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -48,10 +48,17 @@ _TIMED_NAMES = [re.compile(f"(.+)_({_TIME.pattern}){end}") for end in ("", f"_{_
 
 
 def search_folder(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Return the files under `folder` in two lists: those with a suffix of audio or video, and the others."""
-    audio, others = list[Path](), list[Path]()
-    for path in _walk(folder):
-        (audio if path.name.lower().endswith(SUFFIXES) else others).append(path)
+    """Return the files under `folder` in two lists: those with a suffix of audio or video, and the others.
+
+    Both are in sorted order. Links are followed, and macOS's `._*` files are left out.
+    """
+    audio, others, visited = list[Path](), list[Path](), set()
+    for parent, folders, names in os.walk(folder, onerror=_warn_of_unlisted_folder, followlinks=True):
+        visited.add(os.path.realpath(parent))
+        folders[:] = sorted(name for name in folders if os.path.realpath(Path(parent, name)) not in visited)
+        base = Path(parent)
+        for name in sorted(name for name in names if not name.startswith("._")):
+            (audio if name.lower().endswith(SUFFIXES) else others).append(base / name)
     return audio, others
 
 
@@ -138,16 +145,6 @@ def _normalized(name: str) -> str:
 def _stem(name: str) -> str:
     """Return a file name without its suffix, if that is one of audio or video."""
     return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    """Yield the files under `folder` in sorted order, following links but leaving out macOS's `._*` files."""
-    visited = set()
-    for parent, folders, names in os.walk(folder, onerror=_warn_of_unlisted_folder, followlinks=True):
-        visited.add(os.path.realpath(parent))
-        folders[:] = sorted(name for name in folders if os.path.realpath(Path(parent, name)) not in visited)
-        base = Path(parent)
-        yield from (base / name for name in sorted(names) if not name.startswith("._"))
 
 
 def _warn_of_unlisted_folder(error: OSError) -> None:
