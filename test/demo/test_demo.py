@@ -1,27 +1,32 @@
-"""`espnet2-aac demo`, started as a user starts it: over HTTP, and in a browser."""
+"""`espnet2-aac demo`, used over HTTP and in a browser."""
 
 import base64
 import http.client
 import json
+import os
 import re
 import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import requests
 import soundfile
+import uvicorn
 from selenium.common.exceptions import StaleElementReferenceException
 from selenium.webdriver import Keys
 from selenium.webdriver.support.ui import WebDriverWait
 
 from espnet2_aac import AacError, Captioner
+from espnet2_aac.bin import demo
 from espnet2_aac.demo import views
 from espnet2_aac.demo.uploads import Upload, caption_upload, rate_caption
 from test.support import shell
@@ -37,21 +42,41 @@ MARKUP = "a <img src=x onerror=\"document.title='run'\"> **tone** ${7*7} {{value
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """Its environment tells Gradio to serve a folder, which it must not."""
+    """The command in a thread. Its environment tells Gradio to serve a folder, which it must not."""
+    folder, started = tmp_path_factory.mktemp("demo"), Future()
+
+    def run(self, sockets, real=uvicorn.Server.run):
+        started.set_result((self, sockets[0].getsockname()[1]))
+        real(self, sockets)
+
+    with mock.patch.dict(os.environ, GRADIO_ALLOWED_PATHS=str(folder)), ThreadPoolExecutor(1) as pool:
+        with mock.patch.object(uvicorn.Server, "run", run), mock.patch.object(tempfile, "tempdir", str(folder)):
+            # Only the main thread can set the signal handlers that the decorator of `main` adds.
+            running = pool.submit(demo.main.__wrapped__, ["--model", str(MODEL), "--allow-import", "--port", "0"])
+            web_server, port = next(as_completed([started, running])).result()
+        yield SimpleNamespace(url=f"http://127.0.0.1:{port}", port=port, folder=folder)
+        web_server.should_exit = True
+    running.result()
+    assert not list(folder.glob("espnet2-aac-*")), "the uploads outlived it"
+
+
+@pytest.fixture
+def process(tmp_path_factory):
+    """The command as a user starts it. SIGTERM must end it cleanly."""
     folder = tmp_path_factory.mktemp("demo")
     (temporary := folder / "tmp").mkdir()
     command = [sys.executable, "-m", "espnet2_aac.bin.main", "demo", "--model", MODEL, "--allow-import", "--port", "0"]
-    environment = shell.environment(TMPDIR=temporary, GRADIO_ALLOWED_PATHS=folder, OMP_NUM_THREADS=1)
+    environment = shell.environment(TMPDIR=temporary, OMP_NUM_THREADS=1)
     with (
         (log := folder / "log").open("w") as errors,
-        subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=errors) as process,
+        subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=errors) as child,
     ):
         try:
-            found = re.search(r"http://127\.0\.0\.1:(\d+)", process.stdout.readline().decode())
+            found = re.search(r"http://127\.0\.0\.1:\d+", child.stdout.readline().decode())
             assert found, log.read_text()
-            yield SimpleNamespace(url=found[0], port=int(found[1]), folder=folder)
+            yield SimpleNamespace(url=found[0])
         finally:
-            process.send_signal(signal.SIGTERM)
+            child.send_signal(signal.SIGTERM)
     assert "Traceback" not in log.read_text(), log.read_text()
     assert not list(temporary.glob("espnet2-aac-*")), "the uploads outlived it"
 
@@ -167,6 +192,12 @@ def test_a_taken_port_and_a_missing_extra_are_named_at_once(cli, monkeypatch):
     assert "pip install '.[demo]'" in cli("demo", "--model", "never loaded", succeeds=False).err
 
 
+@pytest.mark.slow
+def test_the_command_prints_its_address_and_deletes_uploads_when_it_is_stopped(process):
+    [upload] = requests.post(f"{process.url}/gradio_api/upload", files={"files": b"sound"}).json()
+    assert Path(upload).read_bytes() == b"sound" and "/tmp/espnet2-aac-" in upload
+
+
 class Visitor:
     """A tab, which to Gradio is a user of its own."""
 
@@ -197,11 +228,11 @@ class Visitor:
 
 
 @pytest.mark.slow
-def test_the_page_in_a_browser(server, captioner, tmp_path):
+def test_the_page_in_a_browser(process, captioner, tmp_path):
     clip, long = write_noise(tmp_path / "clip.aiff"), encode(tmp_path / "long.m4a", [sweep(8), 0 * sweep(9), sweep(7)])
     (broken := tmp_path / "broken.wav").write_bytes(write_noise(tmp_path / "whole.wav").read_bytes()[:9000])
     with chromium(tmp_path / "profile", "use-fake-device-for-media-stream", "use-fake-ui-for-media-stream") as browser:
-        first, second = Visitor(browser, server.url), Visitor(browser, server.url)
+        first, second = Visitor(browser, process.url), Visitor(browser, process.url)
         second.type("#window input", "3")
         second.drop(long)
         first.drop(clip)
@@ -218,7 +249,7 @@ def test_the_page_in_a_browser(server, captioner, tmp_path):
         assert second.find("#result h2").text == "Silence" and 8 < second.player("currentTime") < 12
         for suffix in "srt", "vtt":
             offered = second.find(f"a[download='long.{suffix}']").get_property("href").partition(",")[2]
-            assert base64.b64decode(offered).decode() == post(server, long, window=3, format=suffix).text != ""
+            assert base64.b64decode(offered).decode() == post(process, long, window=3, format=suffix).text != ""
         second.type("#typed input", "a tone")
         second.find("#rating", "This is silence")
 
@@ -243,5 +274,5 @@ def test_the_page_in_a_browser(server, captioner, tmp_path):
         shell.wait_until(lambda: browser.execute_script("return document.body.scrollWidth <= innerWidth"), 10)
         events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
     urls = {event["params"]["request"]["url"] for event in events if event["method"] == "Network.requestWillBeSent"}
-    assert f"{server.url}/" in urls
-    assert not [url for url in urls if url.startswith(("http", "ws")) and not url.startswith(f"{server.url}/")]
+    assert f"{process.url}/" in urls
+    assert not [url for url in urls if url.startswith(("http", "ws")) and not url.startswith(f"{process.url}/")]
