@@ -20,6 +20,8 @@ from espnet2_aac.metrics.score import candidates_for, text_digest
 
 _TOKENIZERS_APART = 0.005  # in CIDEr-D. Java's tokenizer splits a few words, such as "cannot", that spaces do not
 _DECODING_KEY = re.compile(r"inference\..*|inference_aac_model|ensemble_tags")
+# The first release had no setting for these, and always worked in this way.
+_FIXED_THEN = {"feats_precision": "fp32", "decoder": "bart"}
 
 
 def read_scores(folder: Path) -> Record:
@@ -86,11 +88,13 @@ def _recover_settings(system: Record, folder: Path) -> Record:
     elif not plan.get("inference_aac_model"):
         knows_decoding = False  # the call names the experiment's model, and these scores are another's
     knows_training = bool(plan) and trained_as_planned and is_its_model
+    plan = {key: plan[key] for key in plan if key not in ("llm", "mixup_file")}  # which no later scores hold
     known = {key: plan[key] for key in plan if (knows_decoding if _DECODING_KEY.fullmatch(key) else knows_training)}
-    settings = known | certain
+    settings = known | certain | {"inference.precision": "fp32"}
+    settings |= flatten({phase: _FIXED_THEN for phase in ("pretrain", "finetune") if f"{phase}.encoder" in known})
     is_checkpoint = re.fullmatch(r"([^/]*\.pth)?", settings.get("inference_aac_model") or "")
     complete = knows_decoding and (knows_training or bool(settings.get("ensemble_tags")) or not is_checkpoint)
-    return {"settings": settings, "settings_complete": complete, "lists_all_settings": False}
+    return {"settings": settings, "settings_complete": complete}
 
 
 def _flat_json(path: Path) -> Record:

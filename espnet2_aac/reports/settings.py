@@ -22,8 +22,7 @@ class Settings:
 
     Attributes:
         stored: The values, under flat keys such as `finetune.optim_conf.lr`.
-        complete: Whether the settings of both training and decoding are known.
-        lists_all: Whether a key that is absent was not set. Otherwise its value is unknown.
+        complete: Whether the settings of both training and decoding are known. If so, an absent key was not set.
         members: The tags of the ensemble's members, or none if the system is one model.
         trained_here: Whether the model comes from this experiment's training, as an ensemble or an import does not.
     """
@@ -31,7 +30,6 @@ class Settings:
     def __init__(self, system: Record) -> None:
         self.stored: Record = system["settings"]
         self.complete: bool = system.get("settings_complete", True)
-        self.lists_all: bool = system.get("lists_all_settings", True)
         tags, model = self.stored.get("ensemble_tags") or [], self.stored.get("inference_aac_model")
         self.members: list[str] = tags.split() if isinstance(tags, str) else tags
         self.trained_here = not self.members and (not model or (model.endswith(".pth") and "/" not in model))
@@ -41,7 +39,7 @@ class Settings:
         unused = _UNUSED_BY.get(self.stored.get("inference.method", ""))
         if _NO_EFFECT.fullmatch(key) or (unused and unused.fullmatch(key)):
             return False
-        return (self.lists_all or key in self.stored) and (self.trained_here or bool(_DECODING.fullmatch(key)))
+        return (self.complete or key in self.stored) and (self.trained_here or bool(_DECODING.fullmatch(key)))
 
     def value(self, key: str) -> Any:
         """Return a setting's value. One that is empty or absent is None, or 0 if it is a reranking weight."""

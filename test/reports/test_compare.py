@@ -8,6 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from espnet2_aac.reports.settings import differing
+from espnet2_aac.reports.stored import read_runs
 from test.reports.runs import BEAM
 from test.support.tiny import ROOT
 
@@ -185,6 +187,11 @@ class TestTheFirstReleasesScores:
     def test_are_grouped_by_seed(self, work, rows):
         (row,) = rows(work).values()
         assert row["name"] == "{other,tiny}/beam" and row["scores"]["cider_d"]["mean"] == pytest.approx(0.8885254512)
+
+    def test_differ_in_no_setting_from_a_later_releases_scores_of_the_same_run(self):
+        folders = [ROOT / "test/samples" / release / "exp/tiny/decode/beam/test" for release in ("v1", "v2")]
+        first, later = (run.settings for run in read_runs(folders))
+        assert differing([first, later], later) == ({}, [{}, {}])
 
     def test_show_a_setting_that_was_trained_with(self, work, rows):
         for name in "experiment.json", "finetune/settings.json", "pretrain/settings.json":
