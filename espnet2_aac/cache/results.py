@@ -73,7 +73,8 @@ class Result(ABC):
     def finish(self) -> None:  # noqa: B027
         """Complete the result once every piece is made."""
 
-    def _not_made_yet(self) -> NotMadeYet:
+    def _not_made_yet(self) -> AacError:
+        """Return the error that tells the user which stage makes this result."""
         return NotMadeYet(f"{self.folder}: missing, or made with other settings or data", self.stage)
 
 

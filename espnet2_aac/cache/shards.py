@@ -95,6 +95,11 @@ class ShardedResult[Item: Identified](Result):
         return {name: records for name, records in found.items() if records}
 
     @cached_property
+    def shard_files(self) -> dict[str, Path]:
+        """The path of each whole shard's records, by the shard's name. Many thousand clips share these objects."""
+        return {name: self.shard_file(name) for name in self.shards}
+
+    @cached_property
     def records(self) -> dict[str, Record]:
         """The stored records whose keys are wanted, by id. Each names its `shard`."""
         keys = {key: [digest(one) for one in self.identities([item])] for key, item in self.items.items()}

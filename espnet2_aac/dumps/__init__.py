@@ -1,1 +1,1 @@
-"""What is computed once for training and decoding to read: audio, encoder features, caption embeddings."""
+"""Computes once what training and decoding read many times: audio, encoder features and caption embeddings."""

@@ -1,36 +1,43 @@
-"""Stages 4 and 7: the frozen encoder's output in Kaldi ark files.
+"""Stores what the frozen networks compute for training: encoder features (stage 4) and caption embeddings (stage 5).
 
-The features of `encoder: streams`: each stream's own dump, joined as a clip is read.
+Stage 7 does both for mix-ups. With `encoder: streams`, each encoder has a dump of its own, and a clip's features are
+joined as they are read.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from espnet2_aac.audio.clips import Wave, read_clip
+from espnet2_aac.cache.keys import file_digest
 from espnet2_aac.cache.shards import ShardedResult, discarding_if_damaged
 from espnet2_aac.data.ark import Matrix, append_matrix, read_matrix
 from espnet2_aac.data.atomic import atomic_open
+from espnet2_aac.data.captions import normalize_caption
 from espnet2_aac.data.datadir import Clip, format_table
 from espnet2_aac.data.formats import Record
 from espnet2_aac.dumps.audio import Audio, AudioDump
 from espnet2_aac.errors import AacError
+from espnet2_aac.text_models import Embedder
 
 LOSSLESS_BITS = 32
 
 
 @dataclass(frozen=True)
 class Features:
+    """The place of one clip's dumped features in a Kaldi ark file."""
+
     location: str  # `path:offset`
     checksum: int | None  # None if it is not known
     shard_file: Path
     stage: int
 
     def read(self) -> Matrix:
+        """Read the matrix. If it is damaged, raise, and have the next run dump its shard again."""
         with discarding_if_damaged(self.shard_file, self.stage):
             return read_matrix(self.location, self.checksum)
 
@@ -38,11 +45,15 @@ class Features:
 def encode_clips(
     encoder: Any, clips: Sequence[Audio], device: str, precision: str, originals: Sequence[Clip] = ()
 ) -> Iterator[Matrix]:
-    """A stream whose sample rate is not that of `clips` reads the `originals`."""
+    """Run the encoder on dumped clips, and yield each one's features as a matrix of (tokens, size).
+
+    A stream whose sample rate is not that of `clips` reads the `originals` instead.
+    """
     from espnet2_aac.encoders.streams import encode_sounds
     from espnet2_aac.model.precision import Arithmetic
 
     def waves_at(rate: int) -> Iterator[Wave]:
+        """Yield the clips' waveforms at this sample rate."""
         by_id = {clip.id: clip for clip in originals}
         return (clip.read() if clip.sample_rate == rate else read_clip(by_id[clip.id], rate).wave for clip in clips)
 
@@ -54,11 +65,22 @@ def encode_clips(
 
 
 def longest_first(audio: AudioDump[Any]) -> list[Audio]:
-    """So that a batch holds clips of like length."""
+    """List a dump's clips by falling length, so that a batch holds clips of like length."""
     return sorted(audio.clips.values(), key=lambda clip: (-clip.samples, clip.id))
 
 
 class FeatureDump(ShardedResult[Audio]):
+    """One encoder's features for the clips of an audio dump, in Kaldi ark files.
+
+    Args:
+        audio: the dump of the clips.
+        root: holds a folder for each set. It is named after the encoder and `precision`, so no key covers those.
+        bits: how many bits store a value.
+        precision: the arithmetic that the encoder runs in.
+        load_encoder: returns the encoder on a given device.
+        left_out: the ids of clips that are not to be encoded.
+    """
+
     name = "features"
     payload_suffix = ".ark"
     fields = frozenset({"id", "location", "frames"})
@@ -72,16 +94,14 @@ class FeatureDump(ShardedResult[Audio]):
         load_encoder: Callable[[str], Any],
         left_out: Collection[str],
     ) -> None:
-        """`root` is named after the encoder and `precision`, so the records need not be."""
         super().__init__(root / audio.folder.name, root / audio.pool.name)
         self._audio, self._bits, self._load_encoder, self._left_out = audio, bits, load_encoder, left_out
         self._precision, self.stage = precision, max(4, audio.stage)
 
     @cached_property
     def features(self) -> dict[str, Features]:
-        """Of the finished dump, by id."""
-        records, pool = self.require(), self.pool.absolute()
-        files = {name: self.shard_file(name) for name in self.shards}
+        """Where each clip's features are, by id. Raises unless the dump is finished."""
+        records, pool, files = self.require(), self.pool.absolute(), self.shard_files
         return {
             key: Features(f"{pool}/{record['location']}", record.get("checksum"), files[record["shard"]], self.stage)
             for key, record in records.items()
@@ -97,7 +117,7 @@ class FeatureDump(ShardedResult[Audio]):
         return self.identities(items)[0]
 
     def identities(self, items: Sequence[Audio]) -> list[object]:
-        """A lossless dump serves training too."""
+        """List the identity with the wanted number of bits, and then the lossless one, which serves as well."""
         clips = [(clip.id, clip.digest) for clip in items]
         return [(bits, clips) for bits in dict.fromkeys((self._bits, LOSSLESS_BITS))]
 
@@ -111,18 +131,20 @@ class FeatureDump(ShardedResult[Audio]):
         return records
 
     def tables(self) -> dict[str, str]:
-        return {
-            "utt2num_frames": format_table(((key, r["frames"]) for key, r in self.records.items()), self.folder),
-            "feats.scp": format_table(((key, own.location) for key, own in self.features.items()), self.folder),
-        }
+        frames = ((key, record["frames"]) for key, record in self.records.items())
+        locations = ((key, features.location) for key, features in self.features.items())
+        return {"utt2num_frames": format_table(frames, self.folder), "feats.scp": format_table(locations, self.folder)}
 
 
 @dataclass(frozen=True)
 class JoinedFeatures:
+    """One clip's features in the dumps of several encoders, with each encoder's number of frequency bands."""
+
     streams: Sequence[Features]
     bands: Sequence[int]
 
     def read(self) -> Matrix:
+        """Read each encoder's matrix, and join them side by side on the first one's time steps."""
         import torch
 
         from espnet2_aac.encoders.streams import join_streams
@@ -132,15 +154,70 @@ class JoinedFeatures:
 
 @dataclass(frozen=True)
 class JoinedDumps:
+    """The feature dumps of several encoders for one set, which are read like a single `FeatureDump`."""
+
     dumps: Sequence[FeatureDump]
     bands: Sequence[int]
 
     @property
     def missing(self) -> list[Audio]:
+        """The clips that some encoder has yet to dump."""
         return [clip for dump in self.dumps for clip in dump.missing]
 
     @cached_property
     def features(self) -> dict[str, JoinedFeatures]:
-        each = [dump.features for dump in self.dumps]
-        shared = [key for key in each[0] if all(key in own for own in each)]  # one may still have clips now left out
-        return {key: JoinedFeatures([own[key] for own in each], self.bands) for key in shared}
+        """The features of the clips that every dump has, by id. One dump may still hold clips that are now left out."""
+        streams = [dump.features for dump in self.dumps]
+        shared = [key for key in streams[0] if all(key in stream for stream in streams)]
+        return {key: JoinedFeatures([stream[key] for stream in streams], self.bands) for key in shared}
+
+
+class _Caption(NamedTuple):
+    """A caption as an item of a sharded result."""
+
+    id: str  # the normalised text
+
+
+class Embeddings(ShardedResult[_Caption]):
+    """The embedding of each distinct caption, as the target of the InfoNCE loss.
+
+    A shard's payload is a NumPy matrix, with a row for each caption. `folder` is named after the embedder, so a
+    record's key covers only its text.
+    """
+
+    name, stage, payload_suffix = "embeddings", 5, ".npy"
+    fields = frozenset({"id", "row", "checksum"})
+    shard_size = 2048
+
+    def __init__(self, folder: Path, captions: Iterable[str], load_embedder: Callable[[str], Embedder]) -> None:
+        super().__init__(folder)
+        self._captions, self._load_embedder = captions, cache(load_embedder)
+
+    def list_items(self) -> list[_Caption]:
+        return list(map(_Caption, sorted(set(map(normalize_caption, self._captions)))))
+
+    def identify(self, items: Sequence[_Caption]) -> object:
+        return [caption.id for caption in items]
+
+    def compute(self, items: Sequence[_Caption], payload: Path, device: str) -> list[Record]:
+        vectors = np.asarray(self._load_embedder(device)([caption.id for caption in items]), dtype=np.float32)
+        if vectors.ndim != 2 or len(vectors) != len(items) or not np.isfinite(vectors).all():
+            raise AacError(f"the embedder must give one finite vector a caption, not {vectors.shape}")
+        with atomic_open(payload) as stream:
+            np.save(stream, vectors)
+        checksum = file_digest(payload)
+        return [{"id": caption.id, "row": row, "checksum": checksum} for row, caption in enumerate(items)]
+
+    def _not_made_yet(self) -> AacError:
+        problem = f"{len(self.missing)} captions are not embedded, such as {self.missing[0].id!r}"
+        return AacError(f"{self.folder}: {problem}. Run stage 5 (7 for mix-ups) first")
+
+    def vectors(self) -> dict[str, np.ndarray]:
+        """Return the embeddings by normalised caption. They stay on disk until they are used."""
+        records, matrices = self.require(), {}
+        for name, checksum in {record["shard"]: record["checksum"] for record in records.values()}.items():
+            with discarding_if_damaged(self.shard_file(name), self.stage):
+                if file_digest(self.payload(name)) != checksum:
+                    raise AacError(f"{self.payload(name)}: damaged")
+            matrices[name] = np.asarray(np.load(self.payload(name), mmap_mode="r"))
+        return {text: matrices[record["shard"]][record["row"]] for text, record in records.items()}

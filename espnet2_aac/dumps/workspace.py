@@ -19,7 +19,7 @@ from espnet2_aac.config.model import NO_AUDIO, Architecture
 from espnet2_aac.config.training import TrainConfig
 from espnet2_aac.data.atomic import write_text
 from espnet2_aac.data.datadir import Clip, read_captions, read_data_dir
-from espnet2_aac.dumps.audio import AudioDump, FormattedAudio, MixedAudio
+from espnet2_aac.dumps.audio import AudioDump, ExtractedFeatures, FormattedAudio, MixedAudio, feature_size
 from espnet2_aac.dumps.components import (
     DecoderPart,
     EmbedderPart,
@@ -29,9 +29,7 @@ from espnet2_aac.dumps.components import (
     TokenizerPart,
     encoder_id,
 )
-from espnet2_aac.dumps.embeddings import Embeddings
-from espnet2_aac.dumps.extracted import ExtractedFeatures, feature_size
-from espnet2_aac.dumps.features import LOSSLESS_BITS, FeatureDump, JoinedDumps
+from espnet2_aac.dumps.features import LOSSLESS_BITS, Embeddings, FeatureDump, JoinedDumps
 from espnet2_aac.errors import AacError
 from espnet2_aac.mixup.directory import is_mixup_dir, read_source_set, shared_name
 from espnet2_aac.model_io.card import EncoderCard, SeenSet
