@@ -18,7 +18,7 @@ from espnet2_aac.data.atomic import write_bytes
 from espnet2_aac.data.formats import Record
 from espnet2_aac.errors import AacError
 
-logger = logging.getLogger(__name__)
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 
 def user_cache(name: str) -> Path:
@@ -82,10 +82,5 @@ def _tolerating_read_only(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        _warn_once(folder, error.strerror)
-
-
-@cache
-def _warn_once(folder: Path, cause: str) -> None:
-    advice = ". Set XDG_CACHE_HOME to a folder that you can write" if folder.is_relative_to(user_cache("")) else ""
-    logger.warning("%s cannot be written (%s), so the next run computes its results again%s", folder, cause, advice)
+        advice = ". Set XDG_CACHE_HOME to a folder that you can write" if folder.is_relative_to(user_cache("")) else ""
+        _warn_once(f"{folder} cannot be written ({error.strerror}), so the next run computes its results again{advice}")

@@ -123,6 +123,7 @@ class _WithoutDocstrings(ast.NodeTransformer):
     """Removes every statement that is only a text from a syntax tree."""
 
     def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        """Drop a statement that is only a constant, such as a docstring, and keep any other."""
         return None if isinstance(node.value, ast.Constant) else node
 
 

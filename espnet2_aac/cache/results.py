@@ -15,7 +15,7 @@ from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.data.atomic import locked
 from espnet2_aac.errors import AacError, NotMadeYet
 
-logger = logging.getLogger(__name__)
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 type Piece = list[str]  # the ids of the items that a job makes together; empty where a result is made whole
 type Work = list[tuple[int, Piece]]  # each piece with the index of its result
@@ -97,10 +97,12 @@ class WholeResult(Result):
         return self.stamp.is_current()
 
     def begin(self) -> list[Piece]:
+        """Set aside the files that were changed since they were written, and return one empty piece."""
         self.stamp.keep_changed_files()
         return [[]]
 
     def make(self, piece: Piece, device: str) -> None:
+        """Write the result's files between clearing and writing its stamp."""
         stamp = self.stamp
         stamp.clear()
         self.write(device)
@@ -113,7 +115,7 @@ class WholeResult(Result):
         for path in self.stamp.changed_files():
             if path.name not in editable:
                 raise AacError(f"{path}: has changed since it was written. Run stage {self.stage} to make it again")
-            _warn_once_of_edit(path, self.stage)
+            _warn_once(f"{path} has changed since it was written, but is used. Stage {self.stage} makes it again")
 
 
 def bring_up_to_date(
@@ -140,7 +142,7 @@ def bring_up_to_date(
         else:
             for index, piece in work:
                 fresh[index].make(piece, "cpu")
-        fresh, problems = results() if left else fresh, []
+        fresh, problems = results(), []
         for result in (fresh[index] for index in left):
             try:
                 result.finish()
@@ -151,8 +153,3 @@ def bring_up_to_date(
     if problems:
         raise AacError("\n".join(problems))
     return work
-
-
-@cache
-def _warn_once_of_edit(path: Path, stage: int) -> None:
-    logger.warning("%s has changed since it was written, and is used as it is. Stage %d makes it again", path, stage)

@@ -119,12 +119,15 @@ class ShardedResult[Item: Identified](Result):
         return self.records
 
     def is_current(self) -> bool:
+        """Tell whether every wanted item has a record, and the tables list exactly those."""
         return not self.missing and all(_holds(self.folder / name, text) for name, text in self.tables().items())
 
     def begin(self) -> list[Piece]:
+        """Group the ids of the missing items into shards."""
         return [[item.id for item in group] for group in itertools.batched(self.missing, self.shard_size)]
 
     def make(self, piece: Piece, device: str) -> None:
+        """Compute the records of these ids, and store them as a shard that is named after their keys."""
         items = [self.items[key] for key in piece]
         keys = [digest(self.identify([item])) for item in items]
         name = digest(keys)
@@ -132,6 +135,7 @@ class ShardedResult[Item: Identified](Result):
         self.save_shard(name, [record | {"key": key} for record, key in zip(records, keys, strict=True)])
 
     def finish(self) -> None:
+        """Check that no item is missing, and write the tables."""
         self.require()
         for name, text in self.tables().items():
             write_text(self.folder / name, text)

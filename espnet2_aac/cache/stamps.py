@@ -54,9 +54,8 @@ class Stamp:
 
     def changed_files(self) -> list[Path]:
         """List the files that exist and are not as the step wrote them."""
-        checksums = self._checksums()
-        paths = {name: self.folder / name for name in (*self.files, *self.optional)}
-        return [path for name, path in paths.items() if path.is_file() and file_digest(path) != checksums.get(name)]
+        stored = self._checksums()
+        return [self.folder / name for name, actual in self._hash_files().items() if actual != stored.get(name)]
 
     def is_current(self) -> bool:
         """Tell whether the files were made under this key, and are as they were written."""
@@ -76,8 +75,7 @@ class Stamp:
 
     def write(self) -> None:
         """Store the key, and the checksums of the files as they are now."""
-        paths = {name: self.folder / name for name in (*self.files, *self.optional)}
-        self._store(self.key, {name: file_digest(path) for name, path in paths.items() if path.is_file()})
+        self._store(self.key, self._hash_files())
 
     @contextmanager
     def rewriting(self) -> Iterator[None]:
@@ -87,10 +85,17 @@ class Stamp:
         yield
         self.write()
 
+    def _hash_files(self) -> dict[str, str]:
+        """Compute the checksum of each of the step's files that exists, by name."""
+        paths = {name: self.folder / name for name in (*self.files, *self.optional)}
+        return {name: file_digest(path) for name, path in paths.items() if path.is_file()}
+
     def _checksums(self) -> dict[str, str]:
+        """Return the checksums that were stored when the step last finished, by file name."""
         return _read(self.folder)["files"].get(self.step, {})
 
     def _store(self, key: str | None, checksums: dict[str, str]) -> None:
+        """Write this step's key and checksums into the folder's `fingerprint.json`, and keep other steps' stamps."""
         with locked([self.folder / ".fingerprint.lock"], quiet=True):  # other runs write other steps' stamps
             record = _read(self.folder)
             record["steps"][self.step], record["files"][self.step] = key, checksums

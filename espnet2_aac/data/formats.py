@@ -45,6 +45,7 @@ def versioned(kind: str, record: Record) -> Record:
 
 
 def _checksum(record: Record) -> int:
+    """Return the CRC-32 of a record's JSON."""
     return zlib.crc32(json.dumps(record).encode())
 
 

@@ -47,15 +47,16 @@ class Part(WholeResult):
 
     stage = 3
     registry: ClassVar[Registry]
+    given_arguments: ClassVar[int] = 0  # how many its constructor gets before the settings, such as the device
     files: ClassVar[tuple[str, ...]] = ()
     unhashed: ClassVar[tuple[str, ...]] = ()
     root: Path
     component: str  # its name in the config
     conf: Conf
 
-    @abstractmethod
     def assets(self) -> list[Asset]:
         """List what has to be downloaded before the part can be loaded."""
+        return self.registry.assets(self.component, self.conf, self.given_arguments)
 
     @abstractmethod
     def describe(self) -> Record:
@@ -76,6 +77,7 @@ class Part(WholeResult):
         return self.root / f".{self.name}-{self.key}.lock"
 
     def write(self, device: str) -> None:
+        """Load the part, and store its description."""
         formats.save("component", self.folder / _RECORD_FILE, self.describe())
 
     @cached_property
@@ -95,15 +97,12 @@ class EncoderPart(Part):
     def key(self) -> str:
         if len(streams := streams_of(self.component, self.conf)) > 1:
             return digest([component_key(ENCODERS, stream.encoder, stream.encoder_conf) for stream in streams])
-        return component_key(ENCODERS, self.component, self.conf)
+        return super().key
 
     @cached_property
     def card(self) -> EncoderCard:
         """The encoder's sizes, sample rate and digest."""
         return build(EncoderCard, self.record, str(self.folder / _RECORD_FILE))
-
-    def assets(self) -> list[Asset]:
-        return ENCODERS.assets(self.component, self.conf)
 
     def describe(self) -> Record:
         from espnet2_aac.encoders.base import build_encoder, has_random_weights
@@ -167,21 +166,19 @@ class ExtractedPart(EncoderPart):
 
     @cached_property
     def _conf_with_size(self) -> Conf:
+        """The encoder's settings, with `size` taken from the data unless they give it."""
         return {"size": self.feature_size()} | self.conf
 
 
 class EmbedderPart(Part):
     """The caption embedder, described by the vector that it gives for one fixed caption."""
 
-    name, registry = "embedder", EMBEDDERS
+    name, registry, given_arguments = "embedder", EMBEDDERS, 1
 
     @property
     def card(self) -> EmbedderCard:
         """The embedder's name, settings and size."""
         return EmbedderCard(self.component, self.conf, len(self.record["probe"]))
-
-    def assets(self) -> list[Asset]:
-        return EMBEDDERS.assets(self.component, self.conf, 1)
 
     def describe(self) -> Record:
         embed = EMBEDDERS.build(self.component, self.conf, "cpu")
@@ -204,10 +201,7 @@ class EmbedderPart(Part):
 class DecoderPart(Part):
     """The settings that a model stores of its decoder, such as a base's revision, fixed once for a work folder."""
 
-    name, registry = "decoder", DECODERS
-
-    def assets(self) -> list[Asset]:
-        return DECODERS.assets(self.component, self.conf, 2)
+    name, registry, given_arguments = "decoder", DECODERS, 2
 
     def describe(self) -> Record:
         return {"conf": getattr(DECODERS.get_class(self.component), "portable_conf", dict)(self.conf)}
@@ -273,10 +267,6 @@ class TokenizerPart(Part):
 
 def encoder_id(card: EncoderCard) -> str:
     """Return a digest that is equal for two encoders only if they give equal features."""
-    plug_ins = [
-        None
-        if stream.encoder.lower() in ENCODERS.built_in
-        else component_key(ENCODERS, stream.encoder, stream.encoder_conf)
-        for stream in streams_of(card.name, card.conf)
-    ]
-    return digest(card.digest, *plug_ins)
+    named = ((stream.encoder, stream.encoder_conf) for stream in streams_of(card.name, card.conf))
+    keys = (None if name.lower() in ENCODERS.built_in else component_key(ENCODERS, name, conf) for name, conf in named)
+    return digest(card.digest, *keys)

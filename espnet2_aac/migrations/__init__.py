@@ -19,6 +19,8 @@ _MOVED_MODULES = {
     "embedders.instructor": "text_models.instructor",
     "decode.scorers": "decode.rerank",
 }
+# Format 1 of `ranked.jsonl` had these fields for its three scorers, and no table of scores.
+_SCORE_FIELDS = {"decoder": "log_prob", "encoder": "similarity", "consensus": "consensus"}
 
 
 def read_card_record(data: bytes, where: object) -> Record:
@@ -41,21 +43,17 @@ def read_card_record(data: bytes, where: object) -> Record:
 
 def read_ranked(path: Path) -> dict[str, NBest]:
     """Return the candidates in a `ranked.jsonl` of any version, by clip id."""
-    records, fields = (
-        list(formats.load_lines("ranked", path)),
-        {"decoder": "log_prob", "encoder": "similarity", "consensus": "consensus"},
-    )
+    records = list(formats.load_lines("ranked", path))
     try:
         for candidate in (candidate for record in records for candidate in record["candidates"]):
-            # Format 1 had a field for each of its three scorers, and no table of scores.
-            candidate.setdefault(
-                "scores", {name: candidate[key] for name, key in fields.items() if candidate[key] is not None}
-            )
+            scores = {name: candidate[key] for name, key in _SCORE_FIELDS.items() if candidate.get(key) is not None}
+            candidate.setdefault("scores", scores)
         return {record["id"]: parse_nbest(record) for record in records}
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, AttributeError) as error:
         raise AacError(f"{path}: damaged; delete it and run stages 10 and 11 again") from error
 
 
 def _with_moved_module(match: re.Match[bytes]) -> bytes:
+    """Return a matched `espnet2_aac.module:` with the name that this module has today."""
     module = match[1].decode()
     return f"espnet2_aac.{_MOVED_MODULES.get(module, module)}:".encode()

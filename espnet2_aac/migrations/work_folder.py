@@ -29,6 +29,7 @@ from espnet2_aac.data.captions import read_candidates
 from espnet2_aac.data.formats import Record
 from espnet2_aac.encoders import ENCODERS
 from espnet2_aac.errors import AacError
+from espnet2_aac.migrations import read_ranked
 from espnet2_aac.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -68,19 +69,18 @@ def pending_conversions(root: Path) -> Iterator[Callable[[], None]]:
             yield from _scenes_without_their_place(root, path.parent)
 
 
-def rekey_component(root: Path, registry: Registry, name: str, conf: Conf, key: str) -> dict[str, str]:
-    """Rename what is stored under a component's old key to today's `key`, and return today's digests by the old ones.
+def rekey_component(root: Path, part: Any) -> dict[str, str]:
+    """Rename what is stored under a pretrained part's old key, and return today's digests by the old ones.
 
     Up to format 2, a key covered the bytes of a plug-in's file, and the size and time of each local file.
     """
-    old_key = digest(name, _old_signature(conf), _old_code_digest(registry, name))
-    renamed = {old_key: key}
-    folder = root / "downloads" / "models" / f"{registry.kind}-{key}"
-    if _rename(folder.with_name(f"{registry.kind}-{old_key}"), folder):
+    old_key = digest(part.component, _old_signature(part.conf), _old_code_digest(part.registry, part.component))
+    renamed, key, folder = {old_key: part.key}, part.key, part.folder
+    if _rename(folder.with_name(f"{part.name}-{old_key}"), folder):
         _stamp_component(folder / "component.json")
     for dump in root.glob(f"dump/embeddings/*-{old_key}*"):
         _rename(dump, dump.with_name(dump.name.replace(old_key, key)))
-    if registry.kind == "decoder" and (record := formats.load_if_whole("component", folder / "component.json")):
+    if part.name == "decoder" and (record := formats.load_if_whole("component", folder / "component.json")):
         renamed[digest(old_key, record)] = digest(key, record)
     return renamed
 
@@ -110,12 +110,10 @@ def renamed_inputs(
         models: the file and today's digest of each model that the phase starts from. The old one was the file's.
         parts: the entries of `init_param`.
     """
-    renamed = {
-        _old_code_digest(registry, name) or "": code_digest(registry, name) or "" for registry, name, _ in components
-    }
+    renamed = {_old_code_digest(kind, name) or "": code_digest(kind, name) or "" for kind, name, _ in components}
     old = {source: file_digest(path) for source, (path, _) in models.items()}
     new = {source: today for source, (_, today) in models.items()}
-    before, after = (digest([(of[p.model], p.source, p.target, p.excluded) for p in parts]) for of in (old, new))
+    before, after = (digest([(by[p.model], p.source, p.target, p.excluded) for p in parts]) for by in (old, new))
     return renamed | {old[source]: new[source] for source in models} | {before: after}
 
 
@@ -208,6 +206,7 @@ def _adopt_decoding_of_zip(result: ShardedResult[Any], path: Path, records: list
 
 
 def _save_with_keys(result: ShardedResult[Any], path: Path, records: list[Record], keys: list[str]) -> None:
+    """Store an old shard's records again with these keys. A shard without a payload is also renamed after them."""
     name = digest(keys) if result.payload_suffix is None else path.stem
     result.save_shard(name, [record | {"key": key} for record, key in zip(records, keys, strict=True)])
     if name != path.stem:
@@ -231,10 +230,8 @@ def _is_as_written(path: Path) -> bool:
     """Tell whether a file without a checksum exists and shows no sign of an edit or of damage."""
     if path.name != "captions.csv":
         return path.is_file() and (path.suffix != ".zip" or is_whole_zip(path))
-    with suppress(AacError, OSError, KeyError):
-        best = [
-            record["candidates"][0]["text"] for record in formats.load_lines("ranked", path.parent / "ranked.jsonl")
-        ]
+    with suppress(AacError, OSError):
+        best = [nbest.hypotheses[0].text for nbest in read_ranked(path.with_name("ranked.jsonl")).values()]
         return best == [row.captions[0] for row in read_candidates(path)]
     return False
 
@@ -274,9 +271,7 @@ def _scenes_without_their_place(root: Path, folder: Path) -> Iterator[Callable[[
         inputs = synth.scene_inputs(len(entries))
     elif folder.name in esc10.SETS and entries:
         corpus = os.environ.get("ESC10", "downloads")
-        inputs = esc10.scene_inputs(
-            root / "downloads" / "esc10" if corpus == "downloads" else Path(corpus), folder.name
-        )
+        inputs = esc10.scene_inputs(root / "downloads/esc10" if corpus == "downloads" else Path(corpus), folder.name)
     else:
         return
     stamp, place = scenes.scenes_stamp(folder, inputs), Path(os.fsdecode(entries[0].partition(b" ")[2])).parent.parent
@@ -285,11 +280,13 @@ def _scenes_without_their_place(root: Path, folder: Path) -> Iterator[Callable[[
 
 
 def _old_code_digest(registry: Registry, name: str) -> str | None:
+    """Return the digest of a plug-in's file, as keys covered it up to format 2, or None for a built-in component."""
     source = None if name.lower() in registry.built_in else getsourcefile(registry.get_class(name))
     return file_digest(Path(source)) if source else None
 
 
 def _old_signature(value: Any) -> Any:
+    """Return settings as keys covered them up to format 2: with the size and time of each file that they name."""
     if isinstance(value, dict):
         return {key: _old_signature(item) for key, item in value.items()}
     if not names_local_path(value):

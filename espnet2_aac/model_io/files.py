@@ -27,7 +27,7 @@ from espnet2_aac.pretrained import Asset
 from espnet2_aac.pretrained.hub import fetch, hub_asset
 from espnet2_aac.pretrained.hub_layouts import Selection
 
-logger = logging.getLogger(__name__)
+_log_once = cache(logging.getLogger(__name__).info)
 
 PACKED_FILE = "model.zip"
 SUMMARY_FILE = "summary.json"  # the last file that a phase of training writes
@@ -83,7 +83,7 @@ def last_finished_phase(experiment: Path) -> Path | None:
     reward, finetune = (experiment / name for name in _LATER_PHASES)
     finished = next((folder for folder in (reward, finetune) if (folder / SUMMARY_FILE).is_file()), None)
     if finished == finetune and (reward / CARD_FILE).is_file():
-        _mention_unfinished(reward)
+        _log_once(f"{reward} has not finished, so the fine-tuned model is used")
     return finished
 
 
@@ -95,11 +95,6 @@ def weights_digest(source: str | Path) -> str:
     with _opened(path) as archive:
         names = sorted(name for name in archive.namelist() if Path(name).name not in (CARD_FILE, ENSEMBLE_FILE))
         return digest({name: hashlib.file_digest(archive.open(name), "sha256").hexdigest() for name in names})  # type: ignore[arg-type]
-
-
-@cache
-def _mention_unfinished(folder: Path) -> None:
-    logger.info("%s has not finished, so the fine-tuned model is used", folder)
 
 
 def readers(path: Path) -> list[Read]:

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from espnet2_aac.data.datadir import Clip, read_mapping, write_data_dir
-from espnet2_aac.dumps.workspace import read_left_out
 from espnet2_aac.errors import AacError
 from espnet2_aac.recipe import disk
 from espnet2_aac.recipe.scoring import write_results
@@ -79,7 +78,7 @@ def test_bad_pretraining_clips_are_left_out_listed_and_stated(work, caplog):
     paths[0].write_bytes(b""), paths[1].write_text("<html>"), paths[2].unlink()
     options = {"tag": "dirty", "pretrain_sets": "web", "max_bad_share": "0.2", "aac_args": "--max_epoch 1"}
     work.run(**options)
-    causes = read_left_out(work.root / "exp/dirty/left_out.tsv")["web"]
+    causes = work.experiment(**options).workspace.left_out["web"]
     expected = {0: "empty", 1: "damaged", 2: "no such", 50: "too short", 52: "too long", 53: "too long", 54: "too long"}
     assert causes.keys() == {f"web{i}" for i in expected} and all(
         text in causes[f"web{i}"] for i, text in expected.items()
