@@ -1,1 +1,1 @@
-"""Models on disk: experiment folders, packed files and the authors' release."""
+"""Reads and writes stored models: experiment folders, packed files and the authors' release."""

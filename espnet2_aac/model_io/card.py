@@ -1,4 +1,4 @@
-"""`model.json`: what a stored model is, readable without loading it."""
+"""Defines a model's card, `model.json`, which says what a stored model is and can be read without loading it."""
 
 from dataclasses import asdict, field
 from pathlib import Path
@@ -21,6 +21,8 @@ WAY_OUT = "Delete it and run the recipe again from stage 8 (10 for a model from 
 
 @settings
 class EncoderCard:
+    """Describes an audio encoder: how to build it, what it takes and what it gives."""
+
     name: str
     conf: dict[str, Any]  # builds the network; its weights are stored beside the card
     sample_rate: Annotated[int, Field(ge=1000, le=768_000)] | Literal[0]  # NO_AUDIO: it takes a feats.scp
@@ -34,6 +36,8 @@ class EncoderCard:
 
 @settings
 class EmbedderCard:
+    """Describes the caption embedder that a model was trained towards, and the size of its vectors."""
+
     name: str
     conf: dict[str, Any]
     size: int
@@ -42,7 +46,7 @@ class EmbedderCard:
 
 @settings
 class PhaseCard:
-    """How one phase of training went. It names no path."""
+    """Describes how one phase of training went. It names no path."""
 
     name: str
     settings: dict[str, Any]  # its config
@@ -79,10 +83,11 @@ class ModelCard:
 
     @property
     def max_seconds(self) -> float:
-        """The longest audio that surely fits the memory's positions."""
+        """The length of the longest audio that surely fits the model's positions, in seconds."""
         return self.architecture.model_conf.max_tokens / self.encoder.tokens_per_second
 
     def save(self, folder: Path) -> None:
+        """Write the card as `model.json` in this folder."""
         formats.save("model", folder / CARD_FILE, asdict(self))
 
 
@@ -92,4 +97,5 @@ def parse_card(data: bytes, where: object) -> ModelCard:
 
 
 def read_card(folder: Path) -> ModelCard:
+    """Read the card in a model's folder, or raise if it has changed since it was written."""
     return parse_card(read_unchanged(folder / CARD_FILE, WAY_OUT), folder / CARD_FILE)

@@ -1,7 +1,4 @@
-"""Reading a stored model's files from its folder or its zip, which may hold the members of an ensemble.
-
-From what a user names as a model to its file of weights, without loading anything.
-"""
+"""Finds the model that a user names, and reads its files from its folder or zip, without loading any network."""
 
 import hashlib
 import logging
@@ -31,19 +28,35 @@ _log_once = cache(logging.getLogger(__name__).info)
 
 PACKED_FILE = "model.zip"
 SUMMARY_FILE = "summary.json"  # the last file that a phase of training writes
+ENSEMBLE_FILE = "ensemble.json"
 _LATER_PHASES = ("reward", "finetune")
+_MAX_UNPACKED_BYTES = 50 * 10**9
+
+# Takes the name of one of a model's files. Returns its bytes, and what messages call it.
+type Read = Callable[[str], tuple[bytes, object]]
 
 
-def _layout(files: Selection) -> None:
-    files.need(PACKED_FILE, RELEASE_FILES)
+@settings
+class EnsembleIndex:
+    """The content of `ensemble.json`, which says where each member's files are in a packed ensemble."""
+
+    members: Annotated[list[dict[str, str]], Field(min_length=2, max_length=MAX_MEMBERS)]  # file to name in the zip
 
 
 def model_asset(source: str) -> Asset:
+    """Return the download that a model's name or hub id stands for."""
     return hub_asset(source, _layout)
 
 
 def locate_model(source: str | Path) -> Path:
-    """A zip, the weights in a training folder, or the release's `pytorch_model.bin`."""
+    """Return the file with the weights of the model that a user names, downloading it if `source` is a hub id.
+
+    It is a packed zip, a checkpoint in a training folder, or the release's `pytorch_model.bin`. An experiment's folder
+    stands for its last finished phase.
+
+    Raises:
+        AacError: if `source` holds no model, or its training has not finished.
+    """
     path = fetch(str(source), _layout)
     if path.is_file():
         if path.suffix == ".pth" and not (path.parent / CARD_FILE).is_file():
@@ -67,17 +80,6 @@ def locate_model(source: str | Path) -> Path:
     )
 
 
-type Read = Callable[[str], tuple[bytes, object]]  # a file of the model, and how messages name it
-
-ENSEMBLE_FILE = "ensemble.json"
-_MAX_UNPACKED_BYTES = 50 * 10**9
-
-
-@settings
-class EnsembleIndex:
-    members: Annotated[list[dict[str, str]], Field(min_length=2, max_length=MAX_MEMBERS)]  # file to name in the zip
-
-
 def last_finished_phase(experiment: Path) -> Path | None:
     """Return the folder of an experiment's reward phase if that has finished, or else that of its fine-tuning."""
     reward, finetune = (experiment / name for name in _LATER_PHASES)
@@ -98,7 +100,10 @@ def weights_digest(source: str | Path) -> str:
 
 
 def readers(path: Path) -> list[Read]:
-    """One for each member. `path` is a zip, or a file of weights in a folder."""
+    """Return a function that reads a model's files by name, or one for each member of an ensemble.
+
+    `path` is a zip, or a file of weights in a model's folder.
+    """
     if path.suffix in (".pth", ".safetensors"):
         return [partial(_from_folder, path.parent)]
     with _opened(path) as archive:
@@ -108,11 +113,18 @@ def readers(path: Path) -> list[Read]:
     return [partial(_from_zip, path, names) for names in build(EnsembleIndex, record, str(path)).members]
 
 
+def _layout(files: Selection) -> None:
+    """Select the files that a model needs from a repository on the hub: a packed zip, or the authors' release."""
+    files.need(PACKED_FILE, RELEASE_FILES)
+
+
 def _from_folder(folder: Path, name: str) -> tuple[bytes, object]:
+    """Return the checked bytes of a file in a model's folder, and its path."""
     return read_unchanged(folder / name, WAY_OUT), folder / name
 
 
 def _from_zip(path: Path, names: Mapping[str, str], name: str) -> tuple[bytes, object]:
+    """Return the bytes of a file in a packed model, and the zip's path. `names` maps a member's files into the zip."""
     with _opened(path) as archive:
         entry = archive.getinfo(name := names.get(name, name))
         if entry.flag_bits & 1:
@@ -124,6 +136,7 @@ def _from_zip(path: Path, names: Mapping[str, str], name: str) -> tuple[bytes, o
 
 @contextmanager
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Open a packed model, and turn any failure to read it into an error that names the file."""
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive

@@ -1,7 +1,4 @@
-"""A whole captioning model in memory.
-
-What the members of an ensemble must have in common.
-"""
+"""Defines a loaded captioning model, and checks that several can form an ensemble."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,25 +21,51 @@ _TOKEN_PARTS = ("model", "added_tokens")  # of a tokenizer.json: those that say 
 
 @dataclass(frozen=True)
 class Member:
+    """What has to be known of a model, without loading it, to tell whether it fits into an ensemble."""
+
     name: str  # as the user gave it
     card: ModelCard
     tokenizer: str | bytes  # its tokenizer.json
 
 
+@dataclass(frozen=True)
+class TrainedModel:
+    """A whole captioning model in memory: its card, audio encoder, network and tokenizer."""
+
+    card: ModelCard
+    encoder: "nn.Module"
+    model: "CaptionModel"
+    tokenizer: "CaptionTokenizer"
+    objective: dict[str, "Tensor"] = field(default_factory=dict)  # the parameters of loss terms, for the next phase
+    name: str = "the model"  # for messages about an ensemble
+
+    @property
+    def member(self) -> Member:
+        """The model's name, card and tokenizer, as `require_fit` takes them."""
+        return Member(self.name, self.card, self.tokenizer.definition)
+
+    def to(self, device: str) -> Self:
+        """Move the encoder and the network to this device, and return the model."""
+        self.encoder.to(device)
+        self.model.to(device)
+        return self
+
+
 def member_names(source: object, count: int) -> list[str]:
+    """Return what messages call each of the `count` models that one file or folder holds."""
     return [str(source)] if count == 1 else [f"{source} (member {number + 1})" for number in range(count)]
 
 
 def require_fit(members: Sequence[Member]) -> None:
-    """Probabilities can be averaged only over the same tokens."""
+    """Raise unless these models can form an ensemble. Probabilities can be averaged only over the same tokens."""
     if not 0 < len(members) <= MAX_MEMBERS:
         raise AacError(f"an ensemble has from 1 to {MAX_MEMBERS} models, not {len(members)}")
     first, *others = members
     for other in others:
-        ours, theirs = (member.card.architecture.vocabulary for member in (first, other))
-        if ours.size != theirs.size:
-            cause = f"they have {ours.size:,} and {theirs.size:,} tokens"
-        elif ours != theirs:
+        expected, found = first.card.architecture.vocabulary, other.card.architecture.vocabulary
+        if expected.size != found.size:
+            cause = f"they have {expected.size:,} and {found.size:,} tokens"
+        elif expected != found:
             cause = "their end or padding tokens differ"
         elif first.tokenizer != other.tokenizer and _tokens(first) != _tokens(other):
             cause = "the same ids stand for different tokens"
@@ -55,24 +78,6 @@ def require_fit(members: Sequence[Member]) -> None:
 
 
 def _tokens(member: Member) -> list[object]:
+    """Return the parts of a member's tokenizer that say which token each id stands for."""
     definition = parse_json(member.tokenizer, member.name)
     return [definition.get(part) for part in _TOKEN_PARTS]
-
-
-@dataclass(frozen=True)
-class TrainedModel:
-    card: ModelCard
-    encoder: "nn.Module"
-    model: "CaptionModel"
-    tokenizer: "CaptionTokenizer"
-    objective: dict[str, "Tensor"] = field(default_factory=dict)  # the parameters of loss terms, for the next phase
-    name: str = "the model"  # for messages about an ensemble
-
-    @property
-    def member(self) -> Member:
-        return Member(self.name, self.card, self.tokenizer.definition)
-
-    def to(self, device: str) -> Self:
-        self.encoder.to(device)
-        self.model.to(device)
-        return self

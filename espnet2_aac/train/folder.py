@@ -27,39 +27,57 @@ from espnet2_aac.train.run import TrainingRun
 
 CHECKPOINT_FILE = "checkpoint.pth"
 AVERAGES = "*.*.ave*.pth"
+MODEL_FILES = (CARD_FILE, ENCODER_FILE, TOKENIZER_FILE)
+_RECORD_FILE = "settings.json"
+# These keys may change on resuming, or are compared by what they load, so that a checkpoint can be moved.
+_NOT_RECORDED = {*RESUMABLE_KEYS, "encoder_conf", "tokenizer", "init_param"} - {"max_epoch"}
 
 
-def best_checkpoint(criterion: Sequence[str]) -> str:
-    """ESPnet's name for the link to the best epoch."""
-    return f"{criterion[0]}.{criterion[1]}.best.pth"
+@dataclass(frozen=True)
+class TrainingRecord:
+    """What a phase of training was started with, as `settings.json` holds it."""
 
+    config: Conf  # flat
+    inputs: dict[str, str | None]  # a digest of each, by a name for messages
+    files: dict[str, str]  # a digest of each file or folder that a component's settings name, by its path
 
-def is_average(checkpoint: str) -> bool:
-    """ESPnet's names are like `valid.acc.ave.pth` and `valid.acc.ave_5best.pth`."""
-    return PurePath(checkpoint).match(AVERAGES)
+    def save(self, folder: Path) -> None:
+        """Write the record as `settings.json` in this folder."""
+        formats.save("training", folder / _RECORD_FILE, asdict(self))
 
 
 @dataclass(frozen=True)
 class Summary:
+    """How a phase of training ended, as `summary.json` holds it."""
+
     max_epoch: int
     best_epoch: int
     digest: str  # of the best epoch's file
     history: list[dict[str, float]]  # for each epoch, such as {"valid.acc": 0.4}
 
     def save(self, folder: Path) -> None:
+        """Write `summary.json`, which marks the phase as finished."""
         formats.save("training", folder / SUMMARY_FILE, asdict(self))
 
 
+def best_checkpoint(criterion: Sequence[str]) -> str:
+    """Return ESPnet's name for the link to the best epoch by this criterion, such as `valid.acc.best.pth`."""
+    return f"{criterion[0]}.{criterion[1]}.best.pth"
+
+
+def is_average(checkpoint: str) -> bool:
+    """Tell whether a checkpoint's name is that of averaged epochs, such as `valid.acc.ave_5best.pth`."""
+    return PurePath(checkpoint).match(AVERAGES)
+
+
 def read_summary(folder: Path) -> Summary | None:
-    """None unless the run has finished."""
+    """Return how the phase in this folder ended, or None if it has not finished."""
     stored = formats.load_if_whole("training", folder / SUMMARY_FILE)
     return Summary(**stored) if stored and stored.keys() == {field.name for field in fields(Summary)} else None
 
 
-MODEL_FILES = (CARD_FILE, ENCODER_FILE, TOKENIZER_FILE)
-
-
 def write_model_files(run: TrainingRun, devices: int) -> None:
+    """Write the card, the encoder and the tokenizer into a run's folder, so that its checkpoints load as models."""
     workspace, start = run.workspace, run.start_model and run.start_model.card
     mixed = [name for name in run.train_sets if is_mixup_dir(workspace.data(name))]
     phase = PhaseCard(
@@ -69,7 +87,7 @@ def write_model_files(run: TrainingRun, devices: int) -> None:
         mixups=len(workspace.all_captions(mixed)),
         updates=run.plan(devices).updates * run.config.trainer.max_epoch,
         devices=devices,
-        notes=tuple(note for name in (*run.train_sets, run.valid_set) for note in notes_on(workspace, name)),
+        notes=tuple(note for name in (*run.train_sets, run.valid_set) for note in _notes_on(workspace, name)),
     )
     card = ModelCard(
         workspace.architecture,
@@ -88,32 +106,8 @@ def write_model_files(run: TrainingRun, devices: int) -> None:
     stamp.write()
 
 
-def _seen_sets(run: TrainingRun) -> list[SeenSet]:
-    """List the sets that train or choose the model in this phase, and those of the models that `init_param` names."""
-    workspace = run.workspace
-    folders = map(workspace.data, run.train_sets)
-    recorded = [read_source_set(folder) if is_mixup_dir(folder) else folder.name for folder in folders]
-    seen = [
-        *(workspace.seen_set(name, "training") for name in recorded),
-        workspace.seen_set(run.valid_set, "validation"),
-    ]
-    for path in (locate_model(part.model) for part in run.config.init_params):
-        if path.name != RELEASE_FILES[1]:
-            seen += parse_card(*readers(path)[0](CARD_FILE)).seen
-    return seen
-
-
-def notes_on(workspace: Workspace, name: str) -> list[str]:
-    """What results that rest on this set must state."""
-    notes = read_notes(workspace.data(name))
-    if left_out := workspace.left_out.get(name):
-        counts = f"{len(left_out):,} of the {len(workspace.clips(name)):,} clips of {name}"
-        notes.append(f"{counts} could not be used, and were left out of pre-training (see left_out.tsv).")
-    return notes
-
-
 def without_paths(value: Any) -> Any:
-    """A local path keeps only its last part, since a card is packed with its model."""
+    """Return settings with each local path cut down to its last part, since a card is packed with its model."""
     if isinstance(value, dict):
         return {key: without_paths(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -122,30 +116,14 @@ def without_paths(value: Any) -> Any:
     return Path(value).name if is_path or names_local_path(value) else value
 
 
-_FILE = "settings.json"
-# These are compared by what they load, so that a checkpoint can be moved.
-_NOT_RECORDED = {*RESUMABLE_KEYS, "encoder_conf", "tokenizer", "init_param"} - {"max_epoch"}
-
-
-@dataclass(frozen=True)
-class TrainingRecord:
-    """What a phase of training was started with, as `settings.json` holds it."""
-
-    config: Conf  # flat
-    inputs: dict[str, str | None]  # a digest of each, by a name for messages
-    files: dict[str, str]  # a digest of each file or folder that a component's settings name, by its path
-
-    def save(self, folder: Path) -> None:
-        formats.save("training", folder / _FILE, asdict(self))
-
-
 def config_record(config: TrainConfig, sets: Sequence[str]) -> Conf:
+    """Return the flat settings and the sets that a run has to keep in order to be resumed."""
     return flatten({key: value for key, value in config.to_conf().items() if key not in _NOT_RECORDED} | {"sets": sets})
 
 
 def read_record(folder: Path) -> TrainingRecord | None:
     """Return what a phase was started with, or None until an epoch has finished and there is something to lose."""
-    path = folder / _FILE
+    path = folder / _RECORD_FILE
     if not path.exists() or not any((folder / name).exists() for name in (CHECKPOINT_FILE, SUMMARY_FILE)):
         return None
     try:
@@ -163,16 +141,39 @@ def changes(recorded: TrainingRecord, wanted: TrainingRecord, finished_epochs: i
     """
     old, new = recorded.config, wanted.config
     keys = [key for key in old | new if old.get(key) != new.get(key)]
-    found = [_change(key, old, new) for key in keys if key != "max_epoch" or new[key] < finished_epochs]
+    found = [_describe_change(key, old, new) for key in keys if key != "max_epoch" or new[key] < finished_epochs]
     found += [f"{path} has changed" for path, content in recorded.files.items() if wanted.files.get(path) != content]
     inputs = recorded.inputs | wanted.inputs
     return found + [f"the {key} has changed" for key in inputs if recorded.inputs.get(key) != wanted.inputs.get(key)]
 
 
-def _change(key: str, old: Conf, new: Conf) -> str:
+def _seen_sets(run: TrainingRun) -> list[SeenSet]:
+    """List the sets that train or choose the model in this phase, and those of the models that `init_param` names."""
+    workspace = run.workspace
+    folders = map(workspace.data, run.train_sets)
+    recorded = [read_source_set(folder) if is_mixup_dir(folder) else folder.name for folder in folders]
+    seen = [workspace.seen_set(name, "training") for name in recorded]
+    seen.append(workspace.seen_set(run.valid_set, "validation"))
+    for path in (locate_model(part.model) for part in run.config.init_params):
+        if path.name != RELEASE_FILES[1]:
+            seen += parse_card(*readers(path)[0](CARD_FILE)).seen
+    return seen
+
+
+def _notes_on(workspace: Workspace, name: str) -> list[str]:
+    """List the sentences that results must repeat about a set: its notes, and how many clips were left out."""
+    notes = read_notes(workspace.data(name))
+    if left_out := workspace.left_out.get(name):
+        counts = f"{len(left_out):,} of the {len(workspace.clips(name)):,} clips of {name}"
+        notes.append(f"{counts} could not be used, and were left out of pre-training (see left_out.tsv).")
+    return notes
+
+
+def _describe_change(key: str, old: Conf, new: Conf) -> str:
+    """Say in words how one setting differs between the stored run and this one."""
     if key in old:
         return f"{key} was {old[key]} and is now {new.get(key, 'not set')}"
-    # It may be a slip of the pen: a component's own keys are checked only later, when it is built.
+    # It may be a slip of the pen: a component's keys are checked only later, when it is built.
     group, _, name = key.rpartition(".")
     siblings = [other.rpartition(".")[2] for other in old if other.rpartition(".")[0] == group]
     return f"{key} is a new key{closest(name, siblings)}"
