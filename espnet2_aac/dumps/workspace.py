@@ -107,7 +107,7 @@ class Workspace:
 
     @cached_property
     def streams(self) -> list["Workspace"]:
-        """A workspace for each encoder, whose config has that encoder alone. So experiments share an encoder's dumps."""
+        """A workspace for each encoder, whose config has that encoder alone. So experiments share their dumps."""
         if len(streams := self.config.streams) == 1:
             return [self]
         return [replace(self, config=replace(self.config, **vars(stream))) for stream in streams]
