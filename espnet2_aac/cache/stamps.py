@@ -103,12 +103,12 @@ class Stamp:
 
 
 def read_unchanged(path: Path, way_out: str) -> bytes:
-    """Return a file's bytes, or raise with the advice `way_out` if they differ from a stamp in its folder."""
+    """Return a file's bytes, or raise with the advice `way_out` if they are stamped and match no stamp."""
     data, record = path.read_bytes(), _read(path.parent)
-    for step, checksums in record["files"].items():
-        is_stamped = record["steps"].get(step) is not None and path.name in checksums
-        if is_stamped and checksums[path.name] != hashlib.sha256(data).hexdigest()[:16]:
-            raise AacError(f"{path}: damaged: it has changed since it was written. {way_out}")
+    stamps = [files for step, files in record["files"].items() if record["steps"].get(step) is not None]
+    checksums = {files[path.name] for files in stamps if path.name in files}
+    if checksums and hashlib.sha256(data).hexdigest()[:16] not in checksums:
+        raise AacError(f"{path}: damaged: it has changed since it was written. {way_out}")
     return data
 
 

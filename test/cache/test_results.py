@@ -9,7 +9,7 @@ import pytest
 from espnet2_aac.cache.entries import cached_record, write_output
 from espnet2_aac.cache.results import State, WholeResult, bring_up_to_date
 from espnet2_aac.cache.shards import ShardedResult
-from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.cache.stamps import Stamp, read_unchanged
 from espnet2_aac.errors import AacError
 
 
@@ -132,3 +132,13 @@ def test_an_output_replaces_only_what_was_written_as_an_output(tmp_path):
     with pytest.raises(AacError, match="table.csv: the file exists"):
         write_output(path, b"third")
     assert path.read_bytes() == b"typed by a person"
+
+
+def test_a_file_that_another_step_has_rewritten_is_not_damaged(tmp_path):
+    made(Greeting(tmp_path, "a"))
+    with Stamp(tmp_path, "another", "", ("hello.txt",)).rewriting():
+        (tmp_path / "hello.txt").write_text("as aac_train rewrites the card of a recipe's phase")
+    assert read_unchanged(tmp_path / "hello.txt", "").startswith(b"as aac_train")
+    (tmp_path / "hello.txt").write_text("by neither")
+    with pytest.raises(AacError, match="hello.txt: damaged.*Start anew"):
+        read_unchanged(tmp_path / "hello.txt", "Start anew")
