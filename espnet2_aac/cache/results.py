@@ -103,10 +103,8 @@ class WholeResult(Result):
 
     def make(self, piece: Piece, device: str) -> None:
         """Write the result's files between clearing and writing its stamp."""
-        stamp = self.stamp
-        stamp.clear()
-        self.write(device)
-        stamp.write()
+        with self.stamp.rewriting(keep_changed=False):  # `begin` has kept them
+            self.write(device)
 
     def require(self, editable: Collection[str] = ()) -> None:
         """Raise unless a later stage may read this result. The files that `editable` names may have been changed."""

@@ -78,9 +78,10 @@ class Stamp:
         self._store(self.key, self._hash_files())
 
     @contextmanager
-    def rewriting(self) -> Iterator[None]:
+    def rewriting(self, keep_changed: bool = True) -> Iterator[None]:
         """Surround the writing of the files: keep changed ones and clear the stamp first, and write it last."""
-        self.keep_changed_files()
+        if keep_changed:
+            self.keep_changed_files()
         self.clear()
         yield
         self.write()

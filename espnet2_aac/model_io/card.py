@@ -52,9 +52,10 @@ class PhaseCard:
     settings: dict[str, Any]  # its config
     sets: tuple[str, ...]  # the recorded ones
     mixups: int
-    updates: int
+    updates: int  # that were made
     devices: int
     notes: tuple[str, ...]  # on its data
+    planned_updates: int | None = None  # that the schedule was laid out for, if `patience` ended the phase earlier
 
 
 @settings

@@ -5,7 +5,7 @@ tokenizer make the folder a model of its own, whatever becomes of the dumps and 
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -21,7 +21,16 @@ from espnet2_aac.data.datadir import read_notes
 from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError, closest
 from espnet2_aac.mixup.directory import is_mixup_dir, read_source_set
-from espnet2_aac.model_io.card import CARD_FILE, ENCODER_FILE, TOKENIZER_FILE, ModelCard, PhaseCard, SeenSet, parse_card
+from espnet2_aac.model_io.card import (
+    CARD_FILE,
+    ENCODER_FILE,
+    TOKENIZER_FILE,
+    ModelCard,
+    PhaseCard,
+    SeenSet,
+    parse_card,
+    read_card,
+)
 from espnet2_aac.model_io.files import SUMMARY_FILE, locate_model, readers
 from espnet2_aac.train.run import TrainingRun
 
@@ -56,7 +65,14 @@ class Summary:
     history: list[dict[str, float]]  # for each epoch, such as {"valid.acc": 0.4}
 
     def save(self, folder: Path) -> None:
-        """Write `summary.json`, which marks the phase as finished."""
+        """Write `summary.json`, which marks the phase as finished. If it ended early, correct the card first."""
+        if len(self.history) < self.max_epoch:
+            card = read_card(folder)
+            *earlier, phase = card.history
+            made = phase.updates // self.max_epoch * len(self.history)
+            phase = replace(phase, updates=made, planned_updates=phase.updates)
+            with _stamp(folder).rewriting(keep_changed=False):
+                replace(card, history=(*earlier, phase)).save(folder)
         formats.save("training", folder / SUMMARY_FILE, asdict(self))
 
 
@@ -98,12 +114,10 @@ def write_model_files(run: TrainingRun, devices: int) -> None:
         notes=start.notes if start else (),
         seen=tuple(dict.fromkeys([*(start.seen if start else ()), *_seen_sets(run)])),
     )
-    stamp = Stamp(run.folder, "model_files", "", MODEL_FILES)  # it only guards their bytes
-    stamp.clear()
-    write_bytes(run.folder / ENCODER_FILE, workspace.encoder.weights())
-    copy_file(workspace.tokenizer.file, run.folder / TOKENIZER_FILE)
-    card.save(run.folder)
-    stamp.write()
+    with _stamp(run.folder).rewriting(keep_changed=False):
+        write_bytes(run.folder / ENCODER_FILE, workspace.encoder.weights())
+        copy_file(workspace.tokenizer.file, run.folder / TOKENIZER_FILE)
+        card.save(run.folder)
 
 
 def without_paths(value: Any) -> Any:
@@ -145,6 +159,11 @@ def changes(recorded: TrainingRecord, wanted: TrainingRecord, finished_epochs: i
     found += [f"{path} has changed" for path, content in recorded.files.items() if wanted.files.get(path) != content]
     inputs = recorded.inputs | wanted.inputs
     return found + [f"the {key} has changed" for key in inputs if recorded.inputs.get(key) != wanted.inputs.get(key)]
+
+
+def _stamp(folder: Path) -> Stamp:
+    """Return the stamp of a phase's model files. It has no key, since it only guards their bytes."""
+    return Stamp(folder, "model_files", "", MODEL_FILES)
 
 
 def _seen_sets(run: TrainingRun) -> list[SeenSet]:
