@@ -5,6 +5,7 @@ This module converts the files of a model and of a decoding in memory, as they a
 """
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from espnet2_aac.data import formats
@@ -32,13 +33,12 @@ def read_card_record(data: bytes, where: object) -> Record:
     record = formats.parse_json(re.sub(rb"espnet2_aac\.([\w.]+):", _with_moved_module, data), where)
     del record["version"]
     # Format 1 kept sentences in place of a history. Neither it nor format 2 recorded the clips of training.
-    sets = dict.fromkeys(name for phase in record.get("history", ()) for name in phase.get("sets", ()))
-    return {key: value for key, value in record.items() if key != "departures"} | {
-        "notes": record.get("departures", ()),
-        "seen": [
-            {"name": name, "role": "training", "sample_rate": record["encoder"].get("sample_rate")} for name in sets
-        ],
-    }
+    record["notes"] = record.pop("departures", ())
+    with suppress(TypeError, KeyError):  # the card is malformed, and its validation says where
+        sets = dict.fromkeys(name for phase in record["history"] for name in phase["sets"])
+        rate = record["encoder"]["sample_rate"]
+        record["seen"] = [{"name": name, "role": "training", "sample_rate": rate} for name in sets]
+    return record
 
 
 def read_ranked(path: Path) -> dict[str, NBest]:

@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 _CUT_SHORT_SECONDS = 0.2  # decoders differ by less at the two ends of a file
 _MODEL_FILES = ("model.json", "encoder.safetensors", "tokenizer.json")
+_UNCHANGED_INPUTS = ("tokenizer", "data", "start")  # of training: their digests are computed as they always were
 # The files of each step whose stamp of format 1 can stay. It had no checksums.
 _FILES_OF_STEPS = {
     "model_check": (),
@@ -118,8 +119,13 @@ def renamed_inputs(
 
 
 def rekey_training(folder: Path, renamed: Mapping[str, str], input_files: Mapping[str, str]) -> None:
-    """Give the record of a phase of training today's digests of its inputs, and stamp the phase if it has finished."""
+    """Give the record of a phase of training today's digests of its inputs, and stamp the phase if it has finished.
+
+    A run that has other inputs cannot tell their new digests, so it leaves the phase to one that has the same.
+    """
     record = formats.load("training", folder / "settings.json")
+    if any(old and old not in renamed for name, old in record["inputs"].items() if name not in _UNCHANGED_INPUTS):
+        return
     inputs = {name: renamed.get(value, value) for name, value in record["inputs"].items()}
     summary = formats.load_if_whole("training", folder / "summary.json")
     guard = formats.load_if_whole("fingerprint", folder / STAMP_FILE)

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 import soundfile
 
 from espnet2_aac.audio.clips import read_audio, wave_digest, write_audio
@@ -14,10 +15,13 @@ from espnet2_aac.corpora import synth
 from espnet2_aac.data import formats
 from espnet2_aac.data.datadir import Clip, write_data_dir
 from espnet2_aac.dumps.audio import Audio
+from espnet2_aac.errors import AacError
 from espnet2_aac.migrations import read_card_record
+from espnet2_aac.migrations.work_folder import has_old_training, rekey_training
+from espnet2_aac.model_io.card import parse_card
 from espnet2_aac.recipe.steps import prepare_run
 from test.support import toy
-from test.support.tiny import noise
+from test.support.tiny import ROOT, noise
 from test.support.work import snapshot
 
 
@@ -115,3 +119,20 @@ def test_a_card_that_names_a_moved_class_names_its_new_module(finished):
     card["embedder"]["name"] = "espnet2_aac.embedders.hashed:HashedWords"
     name = read_card_record(json.dumps(card).encode(), "card")["embedder"]["name"]
     assert pkgutil.resolve_name(name).__name__ == "HashedWords"
+
+
+@pytest.mark.parametrize("change", [{"history": 5}, {"history": ["pretrain"]}, {"encoder": None}])
+def test_a_malformed_older_card_is_refused_by_name(change):
+    card = json.loads((ROOT / "test/samples/v2/exp/tiny/finetune/model.json").read_text()) | change
+    with pytest.raises(AacError, match="my model.json"):
+        parse_card(json.dumps(card).encode(), "my model.json")
+
+
+def test_a_run_that_names_another_plug_in_leaves_an_older_phase_for_the_right_run_to_convert(tmp_path):
+    record = {"version": 2, "config": {}, "inputs": {"loss term mine": "old", "data": "same", "fusion": None}}
+    (tmp_path / "settings.json").write_text(json.dumps(record))
+    rekey_training(tmp_path, {"another": "other"}, {})
+    assert has_old_training(tmp_path)
+    rekey_training(tmp_path, {"old": "new"}, {})
+    inputs = formats.load("training", tmp_path / "settings.json")["inputs"]
+    assert inputs == record["inputs"] | {"loss term mine": "new"} and not has_old_training(tmp_path)
