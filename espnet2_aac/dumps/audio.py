@@ -7,7 +7,8 @@ its place. They are checked, and then read where they lie.
 import itertools
 import logging
 import os
-from collections import Counter, defaultdict
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -299,7 +300,7 @@ class ExtractedFeatures(FormattedAudio):
         """Return the records by id, or raise if any is missing or the matrices differ in their number of columns."""
         records = super().require()
         columns = {key: record["columns"] for key, record in sorted(records.items()) if "problem" not in record}
-        [(usual, _)] = Counter(columns.values()).most_common(1)
+        usual = statistics.mode(columns.values()) if columns else 0
         if others := [key for key in columns if columns[key] != usual]:
             raise AacError(
                 f"{self._data_dir / FEATS_FILE}: most matrices have {usual} columns, but not those of "

@@ -14,6 +14,7 @@ from espnet2_aac.config.model import NO_AUDIO, Architecture
 from espnet2_aac.config.training import TrainConfig
 from espnet2_aac.data.atomic import write_text
 from espnet2_aac.data.datadir import Clip, read_captions, read_data_dir
+from espnet2_aac.data.tables import read_text
 from espnet2_aac.dumps.audio import AudioDump, ExtractedFeatures, FormattedAudio, MixedAudio, feature_size
 from espnet2_aac.dumps.components import (
     DecoderPart,
@@ -94,9 +95,12 @@ class Workspace:
         """Why each clip that is left out of training cannot be used, by set and id."""
         causes: dict[str, dict[str, str]] = {}
         if self.left_out_file and self.left_out_file.exists():
-            for line in self.left_out_file.read_text("utf-8").splitlines():
-                name, key, cause = line.split("\t")
-                causes.setdefault(name, {})[key] = cause
+            for number, line in enumerate(read_text(self.left_out_file).splitlines(), 1):
+                if line.count("\t") >= 2:
+                    name, key, cause = line.split("\t", 2)
+                    causes.setdefault(name, {})[key] = cause
+                elif line.strip():
+                    raise AacError(f"{self.left_out_file}, line {number}: needs a set, an id and a cause, between tabs")
         return causes
 
     @cached_property

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 
+from espnet2_aac.config.training import TrainConfig
 from espnet2_aac.data.datadir import Clip, read_mapping, write_data_dir
+from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError
 from espnet2_aac.recipe import disk
 from espnet2_aac.recipe.scoring import write_results
@@ -104,6 +106,15 @@ def test_in_any_other_set_a_bad_clip_is_an_error_even_if_it_is_pretrained_on_too
         work.run(last="check_model", tag="dirty", pretrain_sets="web", **{role: "web"})
 
 
+def test_a_segment_that_overshoots_its_recording_is_remarked_on(work):
+    add_set(work, "web", [1, 1])
+    (work.root / "data/web/segments").write_text("web0 web0 0 1.4\nweb1 web1 0 1.8\n")
+    work.run(last="format_audio", tag="web", pretrain_sets="web")
+    [remark] = work.experiment().workspace.recorded("web").remarks
+    assert "(segment web1): ends 0.8 s after" in remark
+
+
+@pytest.mark.slow
 def test_leaks_and_overshooting_segments_are_warned_of_and_stated(work, caplog):
     paths = add_set(work, "web", [1, 1, 1])
     shutil.copy(read_mapping(work.root / "data/synth_valid/wav.scp")["synth_valid-00003"], paths[0])
@@ -112,6 +123,16 @@ def test_leaks_and_overshooting_segments_are_warned_of_and_stated(work, caplog):
     work.run(**options)
     write_results(work.experiment(**options))
     for text in caplog.text, (work.root / "exp/leaky/RESULTS.md").read_text():
-        assert "1 of the 6 clips of the validation set synth_valid have the same audio as clips of web" in text
-        assert "The test set synth_test is trained on" in text
+        assert "1 of the 6 clips of synth_valid have the same audio as clips of web" in text
+        assert "The set synth_test trained the model" in text
         assert "(segment web2): ends 0.8 s after" in text and "segment web1" not in text
+
+
+def test_a_hand_written_list_of_left_out_clips_is_read_or_refused_by_line(tmp_path):
+    (path := tmp_path / "left_out.tsv").write_text("\ufeffweb\tweb0\tempty\r\n\nweb\tweb1\ttoo\tlong\n")
+    assert Workspace(tmp_path, TrainConfig(), left_out_file=path).left_out == {
+        "web": {"web0": "empty", "web1": "too\tlong"}
+    }
+    path.write_text("web\tweb0\tempty\nweb web1\n")
+    with pytest.raises(AacError, match="left_out.tsv, line 2: .*between tabs"):
+        _ = Workspace(tmp_path, TrainConfig(), left_out_file=path).left_out

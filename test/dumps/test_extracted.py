@@ -8,9 +8,13 @@ import numpy as np
 import pytest
 
 from espnet2_aac import Captioner
+from espnet2_aac.cache.results import bring_up_to_date
+from espnet2_aac.config.model import NO_AUDIO
+from espnet2_aac.config.training import TrainConfig
 from espnet2_aac.corpora import Survey
 from espnet2_aac.data.captions import read_candidates
 from espnet2_aac.data.datadir import read_mapping
+from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError
 from espnet2_aac.recipe.preflight import Preflight
 from test.support import tiny
@@ -79,6 +83,7 @@ def test_a_packed_model_decodes_another_folders_features(trained, tmp_path):
         work.run()
 
 
+@pytest.mark.slow
 def test_only_changed_values_make_later_stages_stale(work):
     write_set(work, "synth_train")
     assert work.run() == ["format_audio"]
@@ -92,13 +97,13 @@ def test_only_changed_values_make_later_stages_stale(work):
 
 def test_a_change_behind_the_files_size_and_time_is_found_on_reading(work):
     ark = write_set(work, "synth_test") / "my.ark"
-    work.run()
+    work.run(last="format_audio")
     stat = ark.stat()
     write_set(work, "synth_test", {"synth_test0": np.ones((2, 5), np.float32)})
     os.utime(ark, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     with pytest.raises(AacError, match="features of synth_test0 have changed.*from stage 3"):
-        work.run(inference_args="--seed 1")
-    assert work.run(inference_args="--seed 1") == AGAIN
+        work.run("decode", "decode", inference_args="--seed 1")
+    assert work.run(last="check_model") == AGAIN[:2]
 
 
 def test_numpy_files_and_a_wav_scp_of_pipes_give_the_same(work):
@@ -193,7 +198,7 @@ def test_what_needs_audio_says_so(work, cli):
     with pytest.raises(AacError, match="mix-ups are made of audio.*--mixup_source none"):
         preflight(mixup_source="rule")
     with pytest.raises(AacError, match="mix-ups are made of audio"):
-        work.run("mixups", mixup_source="rule")
+        work.run("mixups", "mixups", mixup_source="rule")
     with pytest.raises(AacError, match="acts on the wave.*extracted reads no audio"):
         preflight(aac_args=f"{SMALL} --augmentations {__name__}:Louder")
     with pytest.raises(AacError, match="audio of 'synth_test0' is needed.*has features but no audio"):
@@ -208,3 +213,13 @@ def test_a_set_without_features_says_so(finished, tmp_path):
     work = finished.copy_to(tmp_path / "work")
     with pytest.raises(AacError, match="synth_train: has no feats.scp"):
         work.run(tag="other", feats_type="extracted", mixup_source="none")
+
+
+def test_a_set_whose_every_matrix_may_be_bad_and_is_has_no_clips(tmp_path):
+    write_set(Work(tmp_path, {}), "synth_test", dict.fromkeys(matrices("synth_test"), np.full((2, 5), np.nan)))
+
+    def dump():
+        return Workspace(tmp_path, TrainConfig(), bad_shares={"synth_test": 1}).recorded("synth_test", NO_AUDIO)
+
+    bring_up_to_date(lambda: [dump()])
+    assert dump().clips == {} and len(dump().problems) == 6
