@@ -61,11 +61,34 @@ def read_everything(work, pattern):
     return [(work.experiment(**changes).decode_dir("synth_test") / "ranked.jsonl").read_text() for changes in runs]
 
 
-@pytest.mark.parametrize(
-    ("pattern", "harm"),
-    [(pattern, flip) for pattern in REMADE]
-    + [pytest.param(pattern, cut, marks=pytest.mark.slow) for pattern in REMADE],
-)
+def read_all(sources):
+    return [source.read() for source in sources.values()]
+
+
+# For each kind of payload: its files, and how a later step reads them.
+PAYLOADS = [
+    ("downloads/models/encoder-*/*.safetensors", lambda space: space.encoder.weights()),
+    ("dump/raw/*/mixup_rule/shards/*/*.flac", lambda space: read_all(space.mixed("mixup_rule").clips)),
+    ("dump/feats/*/synth_train/shards/*.ark", lambda space: read_all(space.dump("synth_train").features)),
+    (
+        "dump/embeddings/*/shards/*.npy",
+        lambda space: space.embeddings(["synth_train", "synth_valid", "mixup_rule"]).vectors(),
+    ),
+]
+
+
+@pytest.mark.parametrize(("pattern", "read"), PAYLOADS, ids=["encoder", "audio", "features", "embeddings"])
+def test_a_damaged_payload_is_named_on_reading_and_made_by_the_next_run(work, pattern, read):
+    path = damage(work, pattern, flip)
+    with pytest.raises(AacError, match=f"{re.escape(str(path))}.*Run (again from stage|the same command)"):
+        read(work.experiment().workspace)
+    assert work.run(last="pack")
+    read(work.experiment().workspace)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("harm", [flip, cut])
+@pytest.mark.parametrize("pattern", REMADE)
 def test_what_can_be_made_again_is(work, finished, pattern, harm):
     path = damage(work, pattern, harm)
     try:
@@ -80,8 +103,8 @@ def test_what_can_be_made_again_is(work, finished, pattern, harm):
         assert len(read_mapping(table)) == 18
 
 
-@pytest.mark.parametrize("harm", [flip, cut])
-@pytest.mark.parametrize("pattern", LOST)
+@pytest.mark.parametrize("harm", [flip, pytest.param(cut, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("pattern", [pytest.param(LOST[0], marks=pytest.mark.slow), *LOST[1:]])
 def test_what_cannot_is_named_with_the_way_out(work, pattern, harm):
     path = damage(work, pattern, harm)
     with pytest.raises(AacError, match=rf"({re.escape(path.name)}|best.pth): damaged.*(Restore it|Delete it)"):
