@@ -124,7 +124,8 @@ def rekey_training(folder: Path, renamed: Mapping[str, str], input_files: Mappin
     A run that has other inputs cannot tell their new digests, so it leaves the phase to one that has the same.
     """
     record = formats.load("training", folder / "settings.json")
-    if any(old and old not in renamed for name, old in record["inputs"].items() if name not in _UNCHANGED_INPUTS):
+    known = {None, *renamed, *renamed.values()}
+    if any(old not in known for name, old in record["inputs"].items() if name not in _UNCHANGED_INPUTS):
         return
     inputs = {name: renamed.get(value, value) for name, value in record["inputs"].items()}
     summary = formats.load_if_whole("training", folder / "summary.json")
