@@ -109,6 +109,7 @@ def test_what_cannot_is_named_with_the_way_out(work, pattern, harm):
     path = damage(work, pattern, harm)
     with pytest.raises(AacError, match=rf"({re.escape(path.name)}|best.pth): damaged.*(Restore it|Delete it)"):
         read_everything(work, pattern)
+        work.run(last="decode", inference_args="--seed 1")  # the stored candidates serve every other decoding
 
 
 def test_a_damaged_checkpoint_is_not_resumed(work):
