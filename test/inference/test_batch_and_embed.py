@@ -15,6 +15,9 @@ def captioner(finished, request):
     return Captioner.from_pretrained(models, allow_import=True)
 
 
+one_model = pytest.mark.parametrize("captioner", [1], indirect=True, ids=["model"])  # where members make no difference
+
+
 def test_a_batch_gives_what_single_calls_give(captioner, tmp_path):
     path = write_noise(tmp_path / "a.wav", 2, 44100)
     clips = [noise(7), path, path.read_bytes(), *(noise(2 - index / 4, seed=index) for index in range(4))]
@@ -25,13 +28,16 @@ def test_a_batch_gives_what_single_calls_give(captioner, tmp_path):
     assert captioner.batch([]) == []
 
 
+@one_model
 def test_a_long_recording_is_read_at_most_two_batches_ahead(captioner):
     read = []
     windows = (read.append(window) or window for window in audio_windows(noise(13), 0.5, 16000))
-    waiting = [len(read) - done for done, _ in enumerate(next(captioner.caption_each([windows], read_ahead=True)))]
+    captioned = next(captioner.caption_each([windows], read_ahead=True, candidates=1, max_length=6))
+    waiting = [len(read) - done for done, _ in enumerate(captioned)]
     assert len(waiting) == 26 and max(waiting) <= 2 * 4
 
 
+@one_model
 def test_bad_clips_are_named(captioner):
     with pytest.raises(AacError, match=r"clips\[1\]: .*too short"):
         captioner.batch([noise(1), noise(0.01)], 16000)
@@ -74,6 +80,7 @@ def test_a_model_loaded_for_beam_search_can_sample_in_one_call(finished):
     assert loaded[0](noise(2), 16000, method="sample") == loaded[1](noise(2), 16000)
 
 
+@one_model
 def test_hugging_faces_audio_is_read(captioner, tmp_path):
     path = write_noise(tmp_path / "a.wav", 2, 8000)
     samples = soundfile.read(path)[0]

@@ -25,7 +25,10 @@ def captioner(finished):
     return Captioner.from_pretrained(finished.exp / "model.zip", allow_import=True)
 
 
-@pytest.mark.parametrize("decoding", ["", "--method beam", "--tune_rerank true --seed 3"])
+@pytest.mark.parametrize(
+    "decoding",
+    ["--tune_rerank true --seed 3", *(pytest.param(args, marks=pytest.mark.slow) for args in ("", "--method beam"))],
+)
 def test_a_packed_model_gives_the_captions_of_stage_11_once_all_else_is_deleted(work, finished, tmp_path, decoding):
     work.run(last="pack", inference_args=decoding)
     with (work.decoded / "captions.csv").open() as stream:
@@ -64,6 +67,7 @@ def test_threads_share_a_captioner(captioner):
         assert list(pool.map(captioner, clips * 2, [16000] * 16)) == expected * 2
 
 
+@pytest.mark.slow
 def test_a_packed_model_reranks_with_the_embedder_of_stage_11(work):
     """Naming the model's own embedder again keeps its settings."""
     options = {"tag": "sized", "aac_args": "--embedder_conf size=8 --max_epoch 1", "finetune_args": "--max_epoch 1"}

@@ -49,7 +49,8 @@ def test_a_model_with_itself_gives_its_own_captions_and_order_changes_nothing(tr
     assert captions("tiny", "seed", "other") == captions("other", "tiny", "seed") != captions("tiny")
 
 
-def test_in_a_recipe_too(trained):
+@pytest.mark.slow
+def test_in_a_recipe_too_the_order_and_a_repeated_member_change_nothing(trained):
     assert trained.run(last="pack", tag="", ensemble_tags="seed other tiny") == []
     trained.run(tag="twice", ensemble_tags="tiny tiny")
     twice = trained.root / "exp/twice/decode/decode/synth_test"
