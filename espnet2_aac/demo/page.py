@@ -97,7 +97,7 @@ def build_page(captioner: Captioner, model_name: str, window_seconds: float, fol
 
         outputs = [result, chosen, timeline, rating_box, rating]
         shared: dict[str, Any] = {"api_visibility": "private", "concurrency_id": "model"}
-        showing = shared | {"outputs": outputs, "show_progress_on": result, "trigger_mode": "always_last"}
+        showing: Any = shared | {"outputs": outputs, "show_progress_on": result, "trigger_mode": "always_last"}
         file.upload(show, [file, window], **showing).then(None, None, file, js="() => null")  # ready for the next
         microphone.change(show, [microphone, window], **showing)
         window.submit(show, [chosen, window], **showing)
