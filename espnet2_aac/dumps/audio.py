@@ -25,8 +25,8 @@ from espnet2_aac.data.ark import Matrix, read_features
 from espnet2_aac.data.datadir import FEATS_FILE, Clip, format_table, read_feature_entries
 from espnet2_aac.data.formats import Record
 from espnet2_aac.errors import AacError, listing
-from espnet2_aac.mixup.audio import mix_waves
 from espnet2_aac.mixup.directory import MIXUPS_FILE, read_mixups
+from espnet2_aac.mixup.pairs import mix_waves
 
 logger = logging.getLogger(__name__)
 

@@ -195,7 +195,7 @@ def _was_cut_short(result: Any, record: Record) -> bool:
 def _digests_of_cut_clips(root: Path, set_name: str) -> dict[tuple[str, int], str]:
     """Return, by id and sample rate, the digests that clips had in format 1 and no longer have."""
     return {
-        (record["id"], int(path.parents[2].name)): record.get("former_digest", record["digest"])
+        (record["id"], int(path.parents[2].name)): record.get("former_digest") or record["digest"]
         for path in root.glob(f"dump/raw/*/{set_name}/shards/*.jsonl")
         for record in formats.load_lines("shard", path)
         if "former_digest" in record or not record.get("key")

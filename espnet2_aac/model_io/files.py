@@ -96,7 +96,7 @@ def weights_digest(source: str | Path) -> str:
         return file_digest(path)
     with _opened(path) as archive:
         names = sorted(name for name in archive.namelist() if Path(name).name not in (CARD_FILE, ENSEMBLE_FILE))
-        return digest({name: hashlib.file_digest(archive.open(name), "sha256").hexdigest() for name in names})  # type: ignore[arg-type]
+        return digest({name: hashlib.file_digest(archive.open(name), "sha256").hexdigest() for name in names})  # type: ignore[call-overload]
 
 
 def readers(path: Path) -> list[Read]:
