@@ -74,7 +74,7 @@ def seen_by_member(source: ModelSource) -> dict[str, list[SeenSet]]:
             uses += [(model.experiment.valid_set, "validation")] if model.experiment.trains else []
             if not any(known.digests for known in seen):  # its experiment knows what its card does not record
                 seen += [SeenSet(name, role, rate) for name, role in uses]  # type: ignore[arg-type]
-            if experiment.inference.tune_rerank and experiment.inference.method == "sample":
+            if experiment.tunes_reranking:
                 seen.append(SeenSet(experiment.valid_set, "validation", rate))
             found[f"{member.name}: " if len(source.members) > 1 else ""] = seen
     return found

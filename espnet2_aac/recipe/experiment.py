@@ -127,6 +127,11 @@ class Experiment(TrainingOptions, EvaluationOptions):
         return self.pretrains and self.mixup_source != "none"
 
     @property
+    def tunes_reranking(self) -> bool:
+        """Whether stage 11 tunes the reranking weights on the validation set."""
+        return self.inference.tune_rerank and self.inference.method == "sample"
+
+    @property
     def training_sets(self) -> list[str]:
         """The sets that any phase trains on, without the mix-ups."""
         if not self.trains:

@@ -50,10 +50,6 @@ class Mixups(WholeResult):
     experiment: Experiment
 
     @property
-    def folder(self) -> Path:
-        return self.stamp.folder
-
-    @property
     def lock(self) -> Path:
         return self.first_folder / f".{self.name}.lock"
 

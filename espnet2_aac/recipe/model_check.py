@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
-from pathlib import Path
 
 from espnet2_aac.cache.keys import digest
 from espnet2_aac.cache.results import WholeResult
@@ -43,10 +42,6 @@ class ModelCheck(WholeResult):
     name, stage = "model_check", 4
     experiment: Experiment
 
-    @property
-    def folder(self) -> Path:
-        return self.experiment.folder
-
     @cached_property
     def stamp(self) -> Stamp:
         workspace, sets = self.experiment.workspace, self.experiment.recorded_sets
@@ -61,7 +56,7 @@ class ModelCheck(WholeResult):
         ]
         if self.experiment.pretrain.extracted:
             value = digest(value, [(c.id, c.digest) for name in sets for c in workspace.recorded(name).clips.values()])
-        return Stamp(self.folder, self.name, digest(value, tolerant), (), (LEFT_OUT_FILE,))
+        return Stamp(self.experiment.folder, self.name, digest(value, tolerant), (), (LEFT_OUT_FILE,))
 
     def write(self, device: str) -> None:
         experiment, workspace = self.experiment, self.experiment.workspace

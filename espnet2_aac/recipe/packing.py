@@ -26,6 +26,8 @@ from espnet2_aac.recipe.scoring import Scoring, describe_models
 from espnet2_aac.reports.model_card import hub_readme
 from espnet2_aac.reports.statement import heading
 
+_HUB_MODEL, _HUB_CARD = f"hub/{PACKED_FILE}", "hub/README.md"
+
 
 def refuse_to_replace_input(experiment: Experiment) -> None:
     """Raise if stage 13 would write over a model that this very experiment starts from or decodes."""
@@ -36,7 +38,7 @@ def refuse_to_replace_input(experiment: Experiment) -> None:
     sources |= {
         f"init_param {part.text}": part.model for phase in experiment.phases for part in phase.config.init_params
     }
-    written = {(experiment.folder / name).resolve() for name in (PACKED_FILE, _MODEL)}
+    written = {(experiment.folder / name).resolve() for name in (PACKED_FILE, _HUB_MODEL)}
     for option, source in sources.items():
         with suppress(AacError):  # a model that cannot be found is reported by stage 1
             source = str(locate_model(source)) if source and Path(source).is_dir() else source
@@ -52,16 +54,14 @@ class Packing(WholeResult):
     name, stage = "pack", 13
     experiment: Experiment
 
-    @property
-    def folder(self) -> Path:
-        return self.experiment.folder
-
     @cached_property
     def stamp(self) -> Stamp:
         override = self.experiment.inference.embedder
         refuse_to_replace_input(self.experiment)
         value = digest(ModelSource(self.experiment).digest, self._inference(), override)
-        return Stamp(self.folder, self.name, digest(value, signature(override)) if override else value, (PACKED_FILE,))
+        return Stamp(
+            self.experiment.folder, self.name, digest(value, signature(override)) if override else value, (PACKED_FILE,)
+        )
 
     def write(self, device: str) -> None:
         from espnet2_aac.model_io.pack import pack
@@ -81,13 +81,11 @@ class Packing(WholeResult):
         conf |= {key: asdict(getattr(config, key)) for key in ("sample_conf", "beam_conf")}
         conf |= {"scorers_conf": config.scorers_conf} if config.scorers_conf else {}
         conf |= {} if config.precision == "fp32" else {"precision": config.precision}
-        if config.tune_rerank and config.method == "sample":
-            (tuned := Reranking(Reranker(self.experiment), self.experiment.test_sets[0])).require([CAPTIONS_FILE])
+        if self.experiment.tunes_reranking:
+            tuned = Reranking(Reranker(self.experiment), self.experiment.test_sets[0])
+            tuned.require(editable=[CAPTIONS_FILE])
             conf["rerank_conf"] = formats.load("ranked", tuned.folder / RERANK_FILE)["weights"]
         return conf
-
-
-_MODEL, _CARD = f"hub/{PACKED_FILE}", "hub/README.md"
 
 
 @dataclass(frozen=True)
@@ -95,19 +93,14 @@ class Sharing(WholeResult):
     name, stage = "share", 13
     experiment: Experiment
 
-    @property
-    def folder(self) -> Path:
-        """Not `hub` itself, which holds only what is uploaded."""
-        return self.experiment.folder
-
     @cached_property
     def stamp(self) -> Stamp:
         (packing := Packing(self.experiment)).require()
-        return Stamp(self.folder, self.name, digest(packing.stamp.key, self._text), (_MODEL, _CARD))
+        return Stamp(self.experiment.folder, self.name, digest(packing.stamp.key, self._text), (_HUB_MODEL, _HUB_CARD))
 
     def write(self, device: str) -> None:
-        copy_file(self.folder / PACKED_FILE, self.folder / _MODEL)
-        write_text(self.folder / _CARD, self._text)
+        copy_file(self.folder / PACKED_FILE, self.folder / _HUB_MODEL)
+        write_text(self.folder / _HUB_CARD, self._text)
 
     @cached_property
     def _text(self) -> str:

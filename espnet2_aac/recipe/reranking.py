@@ -6,9 +6,9 @@ Each scorer's values for a set's n-best lists, stored so that other weights cost
 import itertools
 import logging
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from espnet2_aac.audio.clips import Wave, read_clip
@@ -29,6 +29,7 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.inference.pipeline import Pipeline
 from espnet2_aac.inference.rerankers import reranking_embedder
 from espnet2_aac.metrics.cider import Tuning, candidate_scores, tune_weights
+from espnet2_aac.metrics.score import candidates_for
 from espnet2_aac.progress import progress
 from espnet2_aac.recipe.decoding import Decoding
 from espnet2_aac.recipe.experiment import Experiment
@@ -37,11 +38,8 @@ from espnet2_aac.text_models import EMBEDDERS
 
 logger = logging.getLogger(__name__)
 
-
-_CLIPS_AT_ONCE = 64
-
-
 CAPTIONS_FILE, RANKED_FILE, RERANK_FILE = "captions.csv", "ranked.jsonl", "rerank.json"
+_CLIPS_AT_ONCE = 64
 
 
 def scorer_identity(pipeline: Pipeline, name: str) -> object:
@@ -58,33 +56,16 @@ def scorer_identity(pipeline: Pipeline, name: str) -> object:
     return embedders if len(embedders) > 1 else embedders[0]
 
 
-def _stored_scores(pipeline: Pipeline, name: str, clips: Sequence[Candidates], decoding: Decoding) -> list[list[float]]:
-    """Return one scorer's values for a set's lists. They are cached, so that other weights cost nothing."""
-
-    def compute() -> Record:
-        parts = progress(list(itertools.batched(clips, _CLIPS_AT_ONCE)), name)
-        return {"scorer": name, "values": [row for part in parts for row in pipeline.score(name, part)]}
-
-    path, key = (
-        Path(decoding.folder.name, "scorers", f"{digest(name)}.json"),
-        digest(decoding.digest, scorer_identity(pipeline, name)),
-    )
-    other_tags = [folder / path for folder in sorted(decoding.folder.parents[1].iterdir())]
-    return cached_record("candidate_scores", decoding.folder.parent / path, key, compute, other_tags)["values"]
-
-
 @dataclass(frozen=True)
 class Reranker:
     """An experiment's stored lists, through the second half of the pipeline. Its sets share the loaded models."""
 
     experiment: Experiment
+    _decodings: dict[str, Decoding] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def source(self) -> ModelSource:
         return ModelSource(self.experiment)
-
-    def clips(self, name: str) -> list[Clip]:
-        return self.experiment.workspace.clips(name)
 
     def decoding(self, name: str) -> Decoding:
         return self._decodings.setdefault(name, Decoding(self.source, name))
@@ -92,24 +73,18 @@ class Reranker:
     def scored(self, name: str, device: str) -> list[list[Hypothesis]]:
         """The set's lists, in the order of `clips`, with every score that the settings use."""
         decoding, pipeline = self.decoding(name), self.source.pipeline(device)
-        lists = decoding.lists()
-        clips = [
-            Candidates(lists[c.id].hypotheses, lists[c.id].audio_embedding, partial(_samples, c))
-            for c in self.clips(name)
-        ]
-        scores = {
-            scorer: _stored_scores(pipeline, scorer, clips, decoding) for scorer in self.experiment.inference.scorers
-        }
-        return with_scores([clip.hypotheses for clip in clips], scores)
+        lists, clips = decoding.lists(), self.experiment.workspace.clips(name)
+        candidates = [Candidates(lists[c.id].hypotheses, lists[c.id].audio_embedding, _reader(c)) for c in clips]
+        scores = {scorer: _stored_scores(pipeline, scorer, candidates, decoding) for scorer in pipeline.config.scorers}
+        return with_scores([clip.hypotheses for clip in candidates], scores)
 
-    def ranked(self, name: str, weights: dict[str, float], device: str) -> list[list[Hypothesis]]:
-        return self.source.pipeline(device).rank(self.scored(name, device), weights)
-
-    def tune(self, start: dict[str, float], device: str) -> Tuning:
+    def tune(self, device: str) -> Tuning:
         name = self.experiment.valid_set
         lists = self.scored(name, device)
-        scores = candidate_scores(lists, [clip.captions for clip in self.clips(name)])
-        return tune_weights(lists, scores, start, self.source.pipeline(device).is_fluent)
+        scores = candidate_scores(lists, [clip.captions for clip in self.experiment.workspace.clips(name)])
+        return tune_weights(
+            lists, scores, self.experiment.inference.rerank_conf, self.source.pipeline(device).is_fluent
+        )
 
     def settings(self) -> object:
         """All that ranking depends on, beside the lists."""
@@ -127,27 +102,21 @@ class Reranker:
     def tuning_inputs(self) -> object:
         """What tuned weights depend on. Raises if the validation set is a test set, by name or by its audio."""
         valid_set = self.experiment.valid_set
-
-        def audio(name: str) -> set[str]:
-            return {clip.digest for clip in self.decoding(name).audio.clips.values()}
-
-        valid = audio(valid_set)
-        shared = any(2 * len(valid & audio(name)) > len(valid) for name in self.experiment.test_sets)
+        dumps = [self.decoding(name).audio for name in (valid_set, *self.experiment.test_sets)]
+        valid, *tests = ({clip.digest for clip in dump.clips.values()} for dump in dumps)
+        shared = any(2 * len(valid & test) > len(valid) for test in tests)
         if shared or re.search(r"(^|[\W_])(test|eval|evaluation)$", valid_set.lower()):
             raise AacError(
                 f"reranking weights are not tuned on {valid_set}, since it is a test set: its scores "
                 "would no longer be honest. Give a --valid_set of other clips"
             )
-        return self.decoding(valid_set).digest, [clip.captions for clip in self.clips(valid_set)]
-
-    @cached_property
-    def _decodings(self) -> dict[str, Decoding]:
-        return {}
+        return self.decoding(valid_set).digest, [clip.captions for clip in self.experiment.workspace.clips(valid_set)]
 
 
 @dataclass(frozen=True)
-class Reranking(WholeResult):
-    name, stage = "captions", 11
+class SetResult(WholeResult):
+    """A result that is made from one set's n-best lists, and is stored beside them."""
+
     reranker: Reranker
     set_name: str
 
@@ -155,18 +124,33 @@ class Reranking(WholeResult):
     def folder(self) -> Path:
         return self.reranker.experiment.decode_dir(self.set_name)
 
+    @property
+    def clips(self) -> list[Clip]:
+        """The set's clips, with their reference captions."""
+        return self.reranker.experiment.workspace.clips(self.set_name)
+
+
+class Reranking(SetResult):
+    """Stage 11 for one set: the best caption of each clip, the ranked lists, and the weights that ranked them."""
+
+    name, stage = "captions", 11
+
     @cached_property
     def stamp(self) -> Stamp:
-        settings, names = self.reranker.settings(), [clip.name for clip in self.reranker.clips(self.set_name)]
+        settings, names = self.reranker.settings(), [clip.name for clip in self.clips]
         value = digest(self.reranker.decoding(self.set_name).digest, settings, names)
         return Stamp(self.folder, self.name, value, (CAPTIONS_FILE, RANKED_FILE, RERANK_FILE))
 
+    def captions(self) -> list[str]:
+        """Read the chosen caption of each clip from `captions.csv`, which a person may have edited."""
+        return candidates_for([clip.name for clip in self.clips], self.folder / CAPTIONS_FILE)
+
     def write(self, device: str) -> None:
-        config, clips = self.reranker.experiment.inference, self.reranker.clips(self.set_name)
-        tunes = config.method == "sample" and config.tune_rerank
-        tuning = self.reranker.tune(config.rerank_conf, device) if tunes else None
+        reranker, config = self.reranker, self.reranker.experiment.inference
+        tuning = reranker.tune(device) if reranker.experiment.tunes_reranking else None
         weights = tuning.weights if tuning else config.rerank_conf
-        ranked = list(zip(clips, self.reranker.ranked(self.set_name, weights, device), strict=True))
+        lists = reranker.source.pipeline(device).rank(reranker.scored(self.set_name, device), weights)
+        ranked = list(zip(self.clips, lists, strict=True))
         if unfluent := [clip.name for clip, nbest in ranked if nbest[0].fluent is False]:
             logger.warning(
                 "%d clips have no fluent candidate and keep their best, such as %r", len(unfluent), unfluent[0]
@@ -177,5 +161,19 @@ class Reranking(WholeResult):
         write_text(self.folder / CAPTIONS_FILE, format_candidates((clip.name, nbest[0].text) for clip, nbest in ranked))
 
 
-def _samples(clip: Clip, sample_rate: int) -> Wave:
-    return read_clip(clip, sample_rate).wave
+def _stored_scores(pipeline: Pipeline, name: str, clips: Sequence[Candidates], decoding: Decoding) -> list[list[float]]:
+    """Return one scorer's values for a set's lists. They are cached, so that other weights cost nothing."""
+
+    def compute() -> Record:
+        parts = progress(list(itertools.batched(clips, _CLIPS_AT_ONCE)), name)
+        return {"scorer": name, "values": [row for part in parts for row in pipeline.score(name, part)]}
+
+    path = Path(decoding.folder.name, "scorers", f"{digest(name)}.json")
+    key = digest(decoding.digest, scorer_identity(pipeline, name))
+    other_tags = [folder / path for folder in sorted(decoding.folder.parents[1].iterdir())]
+    return cached_record("candidate_scores", decoding.folder.parent / path, key, compute, other_tags)["values"]
+
+
+def _reader(clip: Clip) -> Callable[[int], Wave]:
+    """Return a function that reads the clip's waveform at a given sample rate."""
+    return lambda sample_rate: read_clip(clip, sample_rate).wave

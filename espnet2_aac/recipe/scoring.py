@@ -4,14 +4,13 @@ Stage 12: text-to-audio retrieval, where each reference caption is a query for i
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from espnet2_aac.cache.keys import content_digest, digest, file_digest
-from espnet2_aac.cache.results import WholeResult
 from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.config import Conf, flatten
 from espnet2_aac.data import formats
@@ -21,12 +20,20 @@ from espnet2_aac.data.formats import Record
 from espnet2_aac.errors import AacError
 from espnet2_aac.metrics import catalog
 from espnet2_aac.metrics.cider import candidate_scores, oracle_score
-from espnet2_aac.metrics.score import candidates_for, evaluate
+from espnet2_aac.metrics.score import evaluate
 from espnet2_aac.migrations import read_ranked
 from espnet2_aac.migrations.scores import read_scores
 from espnet2_aac.recipe.data_review import overlaps, read_data_notes, remarks_on, seen_by_member, unchecked_sets
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
-from espnet2_aac.recipe.reranking import CAPTIONS_FILE, RANKED_FILE, RERANK_FILE, Reranker, Reranking, scorer_identity
+from espnet2_aac.recipe.reranking import (
+    CAPTIONS_FILE,
+    RANKED_FILE,
+    RERANK_FILE,
+    Reranker,
+    Reranking,
+    SetResult,
+    scorer_identity,
+)
 from espnet2_aac.recipe.training import as_trained
 from espnet2_aac.reports.results import score_summary, write_results_file
 from espnet2_aac.reports.statement import describe_model, heading
@@ -47,9 +54,8 @@ def write_results(experiment: Experiment) -> str:
         printed.append(f"{scoring.set_name}\n\n{summary}\n- Listen: {scoring.folder / REPORT_FILE}")
     path = write_results_file(experiment.folder, records, reranker.source.digest, experiment.compare_with_paper)
     printed.append(f"{path} has these scores, with the run's {heading(experiment.compare_with_paper).lower()}.")
-    clips = reranker.clips(name := experiment.test_sets[0])
-    captions = candidates_for([clip.name for clip in clips], experiment.decode_dir(name) / CAPTIONS_FILE)
-    for clip, caption in zip(clips[:_PRINTED_EXAMPLES], captions, strict=False):
+    first = Reranking(reranker, experiment.test_sets[0])
+    for clip, caption in zip(first.clips[:_PRINTED_EXAMPLES], first.captions(), strict=False):
         printed.append(f"{clip.name}\n  caption:   {caption}\n  reference: {clip.captions[0]}")
     return "\n\n".join(printed)
 
@@ -69,31 +75,19 @@ def describe_models(reranker: Reranker, *scored_sets: str) -> list[str]:
     return found + shared
 
 
-@dataclass(frozen=True)
-class Scoring(WholeResult):
+class Scoring(SetResult):
     name, stage = "scores", 12
-    reranker: Reranker
-    set_name: str
-
-    @property
-    def folder(self) -> Path:
-        return self.reranker.experiment.decode_dir(self.set_name)
 
     @cached_property
     def stamp(self) -> Stamp:
         experiment = self.reranker.experiment
-        self._captions.require(editable=[CAPTIONS_FILE])
-        references = [(clip.captions, clip.path) for clip in self.reranker.clips(self.set_name)]
+        self._reranking.require(editable=[CAPTIONS_FILE])
+        references = [(clip.captions, clip.path) for clip in self.clips]
         if not references[0][0]:
             raise AacError(
                 f"{self.set_name} has no captions to score against. To caption it, use stage 14 or --stop-stage 11"
             )
-        inputs = (
-            self._captions.stamp.key,
-            file_digest(self.folder / CAPTIONS_FILE),
-            references,
-            experiment.metrics,
-        )
+        inputs = self._reranking.stamp.key, file_digest(self.folder / CAPTIONS_FILE), references, experiment.metrics
         sounds = content_digest(experiment.workspace.data(self.set_name) / "sounds")
         key = digest(inputs, self.statement, *self.cautions, *filter(None, [sounds]))
         return Stamp(self.folder, self.name, key, (SCORES_FILE, REPORT_FILE))
@@ -114,7 +108,7 @@ class Scoring(WholeResult):
         workspace, found = self.reranker.experiment.workspace, []
         for name, seen in seen_by_member(self.reranker.source).items():
             found += [f"{name}{sentence}" for sentence in overlaps(workspace, seen, self.set_name)]
-        found += [f"{path.name} was changed after stage 11." for path in self._captions.stamp.changed_files()]
+        found += [f"{path.name} was changed after stage 11." for path in self._reranking.stamp.changed_files()]
         return list(dict.fromkeys(found))
 
     def is_partial(self) -> bool:
@@ -129,17 +123,15 @@ class Scoring(WholeResult):
     def write(self, device: str) -> None:
         from espnet2_aac.reports.report import Output, write_report
 
-        experiment, clips, folder = self.reranker.experiment, self.reranker.clips(self.set_name), self.folder
+        experiment, clips, folder = self.reranker.experiment, self.clips, self.folder
         stored = read_ranked(folder / RANKED_FILE)
         lists = [stored[clip.id].hypotheses for clip in clips]
-        captions = candidates_for([clip.name for clip in clips], folder / CAPTIONS_FILE)
+        captions = self._reranking.captions()
         # In the order of their names, as `espnet2-aac score` has them, so that both draw the same resamples.
-        names, texts, references = zip(
-            *sorted((c.name, t, c.captions) for c, t in zip(clips, captions, strict=True)), strict=True
-        )
-        record = evaluate(
-            names, texts, references, experiment.metrics, experiment.workspace.data(self.set_name)
-        ).to_record()
+        rows = sorted((clip.name, text, clip.captions) for clip, text in zip(clips, captions, strict=True))
+        names, texts, references = zip(*rows, strict=True)
+        data = experiment.workspace.data(self.set_name)
+        record = evaluate(names, texts, references, experiment.metrics, data).to_record()
         record["system"] = {
             "model": self.reranker.source.digest,
             "method": experiment.inference.method,
@@ -152,25 +144,14 @@ class Scoring(WholeResult):
         }
         title = f"{experiment.tag}, {experiment.inference_tag}: {self.set_name}"
         output = Output(captions, lists, record)
-        write_report(
-            folder / REPORT_FILE, title, clips, output, self._draw_curves(), heading(experiment.compare_with_paper)
-        )
+        curves = _draw_curves(as_trained(experiment))
+        write_report(folder / REPORT_FILE, title, clips, output, curves, heading(experiment.compare_with_paper))
         formats.save("scores", folder / SCORES_FILE, record)
         experiment.save(folder.parent / PLAN_FILE)  # so that stage 14 can name this decoding
 
     @cached_property
-    def _captions(self) -> Reranking:
+    def _reranking(self) -> Reranking:
         return Reranking(self.reranker, self.set_name)
-
-    def _draw_curves(self) -> Path | None:
-        from espnet2_aac.reports.plots import plot_curves
-
-        experiment = as_trained(self.reranker.experiment)
-        histories = {phase.name: s.history for phase in experiment.phases if (s := read_summary(phase.folder))}
-        if not histories:
-            return None
-        plot_curves(histories, path := experiment.folder / "curves.png")
-        return path
 
 
 def retrieval_figures(similarities: np.ndarray, relevant: Sequence[int]) -> dict[str, float]:
@@ -180,21 +161,14 @@ def retrieval_figures(similarities: np.ndarray, relevant: Sequence[int]) -> dict
     return recalls | {"map_at_10": float(np.mean((ranks <= 10) / ranks))}
 
 
-@dataclass(frozen=True)
-class Retrieval(WholeResult):
+class Retrieval(SetResult):
     """From the audio embeddings of the n-best lists, so it needs no audio."""
 
     name, stage = "retrieval", 12
-    reranker: Reranker
-    set_name: str
-
-    @property
-    def folder(self) -> Path:
-        return self.reranker.experiment.decode_dir(self.set_name)
 
     @cached_property
     def stamp(self) -> Stamp:
-        source, references = self.reranker.source, [clip.captions for clip in self.reranker.clips(self.set_name)]
+        source, references = self.reranker.source, [clip.captions for clip in self.clips]
         if not all(card.embedder for card in source.cards):
             raise AacError("--retrieval needs a model that was trained with an embedder")
         embedder = scorer_identity(source.pipeline("cpu"), "encoder")
@@ -202,17 +176,15 @@ class Retrieval(WholeResult):
         return Stamp(self.folder, self.name, value, (RETRIEVAL_FILE,))
 
     def write(self, device: str) -> None:
-        clips, lists = self.reranker.clips(self.set_name), self.reranker.decoding(self.set_name).lists()
+        clips, lists = self.clips, self.reranker.decoding(self.set_name).lists()
         queries = [normalize_caption(text) for clip in clips for text in clip.captions]
         texts = self.reranker.source.pipeline(device).embed_text(queries)
-        ends = np.cumsum([own.shape[1] for own in texts])[:-1]
+        ends = np.cumsum([vectors.shape[1] for vectors in texts])[:-1]
         audio = np.split(np.array([lists[clip.id].audio_embedding for clip in clips]), ends, axis=1)
-        similarities = sum(_unit(text) @ _unit(own).T for text, own in zip(texts, audio, strict=True))
+        similarities = sum(_normalized(text) @ _normalized(sound).T for text, sound in zip(texts, audio, strict=True))
         relevant = [index for index, clip in enumerate(clips) for _ in clip.captions]
-        figures = retrieval_figures(np.asarray(similarities), relevant)
-        formats.save(
-            "retrieval", self.folder / RETRIEVAL_FILE, figures | {"queries": len(queries), "clips": len(clips)}
-        )
+        figures = retrieval_figures(np.asarray(similarities), relevant) | {"queries": len(queries), "clips": len(clips)}
+        formats.save("retrieval", self.folder / RETRIEVAL_FILE, figures)
 
     def summary(self) -> str:
         self.require()
@@ -224,7 +196,17 @@ class Retrieval(WholeResult):
         )
 
 
-def _unit(rows: np.ndarray) -> np.ndarray:
+def _draw_curves(experiment: Experiment) -> Path | None:
+    from espnet2_aac.reports.plots import plot_curves
+
+    histories = {phase.name: s.history for phase in experiment.phases if (s := read_summary(phase.folder))}
+    if not histories:
+        return None
+    plot_curves(histories, path := experiment.folder / "curves.png")
+    return path
+
+
+def _normalized(rows: np.ndarray) -> np.ndarray:
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
 
 
