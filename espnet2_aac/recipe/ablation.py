@@ -16,7 +16,7 @@ from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import Mixups
 from espnet2_aac.recipe.reranking import Reranker
 from espnet2_aac.recipe.scoring import Scoring
-from espnet2_aac.reports.tables import escaped
+from espnet2_aac.reports.tables import as_markdown, escaped
 
 _TABLE_FILE, _PLOT_FILE = "ABLATION.md", "ablation.png"
 _METRICS = ("meteor", "cider_d", "spice", "spider", "spider_fl", "fense", "sound_f1")
@@ -33,8 +33,6 @@ _ROWS = {
     "Other encoder, beam search": ("other_encoder", "beam"),
     "Full model with consensus": ("full", "consensus"),
 }
-
-
 _DECODINGS: dict[str, Conf] = {
     "hybrid": {"tune_rerank": True},
     "decoder": {"rerank_conf": PAPER_WEIGHTS | {"decoder": 1, "encoder": 0}},
@@ -53,9 +51,7 @@ def variant_of(experiment: Experiment, model: str, decoding: str) -> Experiment:
         decoding: hybrid, decoder, encoder, consensus or beam.
     """
     if not experiment.has_mixups or experiment.pretrain.embedder is None:
-        raise AacError(
-            "the ablation starts from a full model: one that is pre-trained here, with mix-ups and an embedder"
-        )
+        raise AacError("the ablation starts from a full model, which is pre-trained here with mix-ups and an embedder")
     paper: Conf = {"method": "sample", "rerank_conf": PAPER_WEIGHTS, "scorers_conf": {}, "tune_rerank": False}
     inference = replace(experiment.inference, **paper | _DECODINGS[decoding])
     decoded = replace(experiment, inference=inference, inference_tag=f"{experiment.inference_tag}_{decoding}")
@@ -70,25 +66,18 @@ def variant_of(experiment: Experiment, model: str, decoding: str) -> Experiment:
         return _changed(variant, parse_overrides(experiment.other_encoder_args, "--other_encoder_args"))
     if model != "no_mixup":
         raise AacError(f"unknown variant {model!r}")
-    if not experiment.pretrain_sets:  # then on the training set, for as many updates as the mix-ups gave
-        mixups = len(read_captions(Mixups(experiment).folder)) or experiment.mixup_count
-        variant = replace(
-            variant, pretrain=replace(variant.pretrain, epoch_clips=variant.pretrain.epoch_clips or mixups)
-        )
-    weights = {name: weight for name, weight in variant.pretrain.set_weights.items() if name != "mixups"}
-    return replace(variant, mixup_source="none", pretrain=replace(variant.pretrain, set_weights=weights))
+    config, clips = experiment.pretrain, experiment.pretrain.epoch_clips
+    if not clips and not experiment.pretrain_sets:  # then on the training set, for as many updates as the mix-ups gave
+        clips = len(read_captions(Mixups(experiment).folder)) or experiment.mixup_count
+    weights = {name: weight for name, weight in config.set_weights.items() if name != "mixups"}
+    return replace(variant, mixup_source="none", pretrain=replace(config, epoch_clips=clips, set_weights=weights))
 
 
 def _changed(experiment: Experiment, changes: Conf) -> Experiment:
     """Lay `changes` over the config of each of an experiment's phases."""
-
-    def changed(config: TrainConfig) -> TrainConfig:
-        return TrainConfig.from_conf(merge(config.to_conf(), changes), "--other_encoder_args")
-
-    reward = experiment.reward and changed(experiment.reward)
-    return replace(
-        experiment, pretrain=changed(experiment.pretrain), finetune=changed(experiment.finetune), reward=reward
-    )
+    configs = {phase.name: merge(phase.config.to_conf(), changes) for phase in experiment.phases}
+    checked: Conf = {name: TrainConfig.from_conf(conf, "--other_encoder_args") for name, conf in configs.items()}
+    return replace(experiment, **checked)
 
 
 @dataclass(frozen=True)
@@ -107,9 +96,8 @@ class Ablation(WholeResult):
     def write(self, device: str) -> None:
         from espnet2_aac.reports.compare import compare
         from espnet2_aac.reports.plots import write_plot
-        from espnet2_aac.reports.tables import as_markdown
 
-        scored, not_run = self._rows
+        experiment, (scored, not_run) = self.experiment, self._rows
         records = {name: scoring.read() for name, scoring in scored.items()}
         metrics = [name for name in _METRICS if all(record.get(name) is not None for record in records.values())]
         names = [(str(scoring.folder), name) for name, scoring in scored.items()]
@@ -118,18 +106,15 @@ class Ablation(WholeResult):
         for name, record in records.items():
             if tuning := record["system"]["tuning"]:
                 weights = ", ".join(f"{scorer} {weight:g}" for scorer, weight in tuning["weights"].items())
-                notes.append(f"{name} has the weights {weights}, tuned by CIDEr-D on {self.experiment.valid_set}.")
-        if not self.experiment.pretrain_sets:
-            notes.append(
-                f"Without mix-ups, {self.experiment.train_set} is pre-trained on for the same number of updates."
-            )
-        if not self.experiment.inference.fluency:
+                notes.append(f"{name} has the weights {weights}, tuned by CIDEr-D on {experiment.valid_set}.")
+        if not experiment.pretrain_sets:
+            notes.append(f"Without mix-ups, {experiment.train_set} is pre-trained on for the same number of updates.")
+        if not experiment.inference.fluency:
             notes.append("No fluency filter in reranking.")
-        title, bullets = f"# Ablation of {escaped(self.experiment.tag)}", "\n".join(f"- {escaped(n)}" for n in notes)
+        bullets = "\n".join(f"- {escaped(note)}" for note in notes)
+        text = f"# Ablation of {escaped(experiment.tag)}\n\n{as_markdown(tables)}\n{bullets}"
         write_plot(tables, self.folder / _PLOT_FILE)
-        write_text(
-            self.folder / _TABLE_FILE, f"{title}\n\n{as_markdown(tables)}\n{bullets}\n\n![Differences]({_PLOT_FILE})\n"
-        )
+        write_text(self.folder / _TABLE_FILE, f"{text}\n\n![Differences]({_PLOT_FILE})\n")
 
     @cached_property
     def _rows(self) -> tuple[dict[str, Scoring], dict[str, str]]:

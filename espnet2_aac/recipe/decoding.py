@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from espnet2_aac.cache.keys import digest
 from espnet2_aac.cache.results import Piece, Result
@@ -18,13 +17,12 @@ from espnet2_aac.dumps.audio import Audio
 from espnet2_aac.dumps.features import encode_clips, longest_first
 from espnet2_aac.errors import AacError
 from espnet2_aac.inference.rerankers import reranking_embedders
+from espnet2_aac.model_io.trained import TrainedModel
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.model_source import ModelSource
 
-if TYPE_CHECKING:
-    from espnet2_aac.model_io.trained import TrainedModel
-
 NBEST_FILE = "nbest.jsonl"
+_FIELDS = ("id", "candidates", "audio_embedding")
 
 
 def formatted_for_decoding(experiment: Experiment, *sets: str) -> list[Result]:
@@ -33,9 +31,8 @@ def formatted_for_decoding(experiment: Experiment, *sets: str) -> list[Result]:
     rates = {card.encoder.sample_rate for card in cards}
     if all(rates):  # a model may have taken weights from one that heard its clips at another rate
         rates |= {seen.sample_rate for card in cards for seen in card.seen if seen.digests and seen.sample_rate}
-    return [
-        experiment.workspace.recorded(name, rate) for name in sets or experiment.decoded_sets for rate in sorted(rates)
-    ]
+    names = sets or experiment.decoded_sets
+    return [experiment.workspace.recorded(name, rate) for name in names for rate in sorted(rates)]
 
 
 def decodings(experiment: Experiment, *sets: str) -> list[Result]:
@@ -47,7 +44,7 @@ def decodings(experiment: Experiment, *sets: str) -> list[Result]:
 
 class Decoding(ShardedResult[Audio]):
     name, stage = "nbest", 10
-    fields = frozenset({"id", "candidates", "audio_embedding"})
+    fields = frozenset(_FIELDS)
 
     def __init__(self, source: ModelSource, set_name: str) -> None:
         super().__init__(source.experiment.decode_dir(set_name))
@@ -80,9 +77,8 @@ class Decoding(ShardedResult[Audio]):
     def digest(self) -> str:
         """Of the finished lists."""
         self.require()
-        return digest(
-            [digest(self.identify(group)) for group in itertools.batched(self.items.values(), self.shard_size)]
-        )
+        groups = itertools.batched(self.items.values(), self.shard_size)
+        return digest([digest(self.identify(group)) for group in groups])
 
     def list_items(self) -> list[Audio]:
         return longest_first(self.audio)
@@ -113,21 +109,17 @@ class Decoding(ShardedResult[Audio]):
         return records
 
     def tables(self) -> dict[str, str]:
-        records = (
-            {key: record[key] for key in ("id", "candidates", "audio_embedding")}
-            for _, record in sorted(self.records.items())
-        )
+        records = ({key: record[key] for key in _FIELDS} for _, record in sorted(self.records.items()))
         return {NBEST_FILE: "".join(formats.to_line("nbest", record) for record in records)}
 
-    def _features(self, member: "TrainedModel", items: Sequence[Audio], device: str) -> Iterator[Matrix]:
+    def _features(self, member: TrainedModel, items: Sequence[Audio], device: str) -> Iterator[Matrix]:
         """From the lossless dump of this very encoder if there is one. Running the encoder gives the same."""
         card, precision = member.card.encoder, self._config.precision
         for workspace in (model.experiment.workspace for model in self._source.models):
-            is_its_own = workspace.encoder.is_current() and workspace.encoder.card.digest == card.digest
+            is_same_encoder = workspace.encoder.is_current() and workspace.encoder.card.digest == card.digest
             is_as_precise = workspace.config.feats_precision == precision or workspace.config.extracted
-            if is_its_own and is_as_precise and not (dump := workspace.features(self._set, lossless=True)).missing:
+            if is_same_encoder and is_as_precise and not (dump := workspace.features(self._set, lossless=True)).missing:
                 return (dump.features[clip.id].read() for clip in items)
-        clips = self._workspace.recorded(self._set, card.sample_rate).clips
-        return encode_clips(
-            member.encoder, [clips[clip.id] for clip in items], device, precision, self._workspace.clips(self._set)
-        )
+        formatted = self._workspace.recorded(self._set, card.sample_rate).clips
+        clips = [formatted[clip.id] for clip in items]
+        return encode_clips(member.encoder, clips, device, precision, self._workspace.clips(self._set))

@@ -20,7 +20,7 @@ type SetSizes = Mapping[str, tuple[int, float]]  # clips, and their mean seconds
 
 _BEATS = (16000, 50 * 768)  # samples and feature values a second, assumed until the encoder is here
 _MIXUP_LENGTH = 1.15  # the longer of two clips, relative to the mean
-_FLAC_BYTES = 1.4  # a sample
+_FLOAT_BYTES, _FLAC_BYTES = 4, 1.4  # for one sample
 # The checkpoint with Adam's two moments, its next version while that is written, and two epochs, in two stages.
 _COPIES_OF_THE_WEIGHTS = 13
 
@@ -34,7 +34,8 @@ def measure_sets(experiment: Experiment) -> SetSizes:
             for clip in clips[:: 1 + len(clips) // 50]:
                 with suppress(AacError):  # stage 3 deals with it
                     seconds.append(clip_seconds(clip))
-            sizes |= {name: (len(clips), sum(seconds) / len(seconds))} if seconds else {}
+            if seconds:
+                sizes[name] = len(clips), sum(seconds) / len(seconds)
     return sizes
 
 
@@ -42,31 +43,24 @@ def needed_bytes(experiment: Experiment, sets: SetSizes, parameters: int) -> dic
     """What each folder has yet to take. Shards that other settings made free no space, so they do not count."""
     needs, config = defaultdict[Path, float](float), experiment.pretrain
     needs[experiment.folder] = max(0, 4 * parameters * _COPIES_OF_THE_WEIGHTS - _size(experiment.folder))
-    dumped, dump = experiment.trains and config.feats_type == "dumped", experiment.workspace.root / "dump"
-
-    def add(seconds: float, sample_bytes: float, lossless: bool, name: Callable[[], str]) -> None:
-        audio, value_bytes = {}, dumped * (LOSSLESS_BITS if lossless else config.feats_bits) / 8
-        for own in experiment.workspace.streams:
-            card = own.encoder.card if experiment.trains and own.encoder.is_current() else None
+    is_dumped, dump = experiment.trains and config.feats_type == "dumped", experiment.workspace.root / "dump"
+    names = () if config.extracted else sets.keys() & set(experiment.recorded_sets)
+    audio = [(name, sets[name][0] * sets[name][1], _FLOAT_BYTES) for name in names]
+    if is_dumped and experiment.has_mixups and experiment.train_set in sets:
+        name = ".not_made_yet"  # a set that does not exist needs all of its space
+        with suppress(AacError):
+            [name] = mixup_sets(experiment)
+        audio.append((name, experiment.mixup_count * sets[experiment.train_set][1] * _MIXUP_LENGTH, _FLAC_BYTES))
+    for name, seconds, sample_bytes in audio:
+        lossless, by_rate = name in (experiment.valid_set, *experiment.test_sets), {}
+        value_bytes = (LOSSLESS_BITS if lossless else config.feats_bits) / 8 if is_dumped else 0
+        for stream in experiment.workspace.streams:
+            card = stream.encoder.card if experiment.trains and stream.encoder.is_current() else None
             rate, values = (card.sample_rate, card.tokens_per_second * card.output_size) if card else _BEATS
-            audio[rate] = seconds * rate * sample_bytes * _share_left(own.audio, name)
-            share = _share_left(partial(own.dump, lossless=lossless), name)
-            needs[dump / "feats"] += seconds * values * value_bytes * share
-        needs[dump / "raw"] += sum(audio.values())
-
-    for name in () if config.extracted else sets.keys() & set(experiment.recorded_sets):
-        add(sets[name][0] * sets[name][1], 4, name in (experiment.valid_set, *experiment.test_sets), partial(str, name))
-    if dumped and experiment.has_mixups and experiment.train_set in sets:
-        seconds = experiment.mixup_count * sets[experiment.train_set][1] * _MIXUP_LENGTH
-        add(seconds, _FLAC_BYTES, False, lambda: mixup_sets(experiment)[0])
+            by_rate[rate] = seconds * rate * sample_bytes * _share_left(partial(stream.audio, name))
+            needs[dump / "feats"] += seconds * values * value_bytes * _share_left(partial(stream.dump, name, lossless))
+        needs[dump / "raw"] += sum(by_rate.values())
     return needs
-
-
-def _share_left(dump_of: Callable[[str], ShardedResult[Any]], name: Callable[[], str]) -> float:
-    try:
-        return len((dump := dump_of(name())).missing) / len(dump.items)
-    except AacError:  # not even its inputs are there
-        return 1.0
 
 
 def disk_problems(needs: Mapping[Path, float], downloads: Mapping[Path, float]) -> list[str]:
@@ -83,6 +77,15 @@ def disk_problems(needs: Mapping[Path, float], downloads: Mapping[Path, float]) 
         for device, size in missing.items()
         if size > (free := shutil.disk_usage(example[device]).free)
     ]
+
+
+def _share_left(get_dump: Callable[[], ShardedResult[Any]]) -> float:
+    """Return the share of a dump's clips that has yet to be made."""
+    try:
+        dump = get_dump()
+        return len(dump.missing) / len(dump.items)
+    except AacError:  # not even its inputs are there
+        return 1.0
 
 
 def _size(folder: Path) -> int:

@@ -38,7 +38,8 @@ def mixup_sets(experiment: Experiment) -> list[str]:
     """The name of its finished set of mix-ups, if it has one."""
     if not experiment.has_mixups:
         return []
-    (mixups := Mixups(experiment)).require(editable=(MIXUPS_FILE, "captions", "notes"))
+    mixups = Mixups(experiment)
+    mixups.require(editable=(MIXUPS_FILE, "captions", "notes"))
     return [mixups.folder.name]
 
 
@@ -51,50 +52,45 @@ class Mixups(WholeResult):
 
     @property
     def lock(self) -> Path:
-        return self.first_folder / f".{self.name}.lock"
+        return self._first_folder / f".{self.name}.lock"
 
     @property
-    def first_folder(self) -> Path:
+    def _first_folder(self) -> Path:
         return self.experiment.workspace.data(f"mixup_{self.experiment.mixup_source}")
 
     @cached_property
     def stamp(self) -> Stamp:
-        if (experiment := self.experiment).pretrain.extracted:
+        experiment = self.experiment
+        if experiment.pretrain.extracted:
             raise AacError(NO_AUDIO_TO_MIX)
         clips = [(clip.id, clip.name, clip.captions) for clip in self._clips()]
         published = locate_published(experiment.mixup_file) if experiment.mixup_source == "published" else None
-        source = (
-            published is not None and file_digest(published),
-            experiment.llm and self._replies_file(experiment.llm).name,
-        )
+        replies = experiment.llm and self._replies_file(experiment.llm).name
+        source = published is not None and file_digest(published), replies
         value = digest(experiment.train_set, clips, experiment.mixup_count, source, signature(self._detector))
-        stamp = self._placed(value)
+        stamp = self._stamp_for(value)
         if published and (rejected := locate_rejected(published)):
             # The list can arrive by itself, with a download. That must not cost a model that was trained without it.
             config = experiment.phases[0].folder / "train.yaml"
             if not (stamp.matches() and config.exists() and stamp.folder.name in read_yaml(config)["train_set"]):
-                return self._placed(digest(value, file_digest(rejected)))
+                return self._stamp_for(digest(value, file_digest(rejected)))
         return stamp
 
     def write(self, device: str) -> None:
-        source = self.experiment.mixup_source
-        mixups, notes = (
-            self._published(device)
-            if source == "published"
-            else self._from_llm()
-            if source == "llm"
-            else self._by_rule()
-        )
-        if source != "rule" and self._detector is None:
+        if self.experiment.mixup_source == "published":
+            mixups, notes = self._published(device)
+        else:
+            mixups, notes = self._from_llm(self.experiment.llm) if self.experiment.llm else self._by_rule()
+        if self.experiment.mixup_source != "rule" and self._detector is None:
             notes.append("No fluency filter on the mix-ups' captions.")
         check_captions(self.experiment, self.folder.name, ((mixup.id, mixup.caption) for mixup in mixups))
         write_mixup_dir(self.folder, self.experiment.train_set, mixups, notes)
         logger.info("%s: %d mix-ups. %s", self.folder, len(mixups), " ".join(notes))
 
-    def _placed(self, value: str) -> Stamp:
-        first = Stamp(self.first_folder, self.name, value, (MIXUPS_FILE, "captions"), ("notes", "source_set"))
-        own = replace(first, folder=first.folder.with_name(f"{first.folder.name}-{value[:8]}"))
-        return first if not own.folder.exists() and first.stored_key() in (None, value) else own
+    def _stamp_for(self, key: str) -> Stamp:
+        first = Stamp(self._first_folder, self.name, key, (MIXUPS_FILE, "captions"), ("notes", "source_set"))
+        hashed = replace(first, folder=first.folder.with_name(f"{first.folder.name}-{key[:8]}"))
+        return first if not hashed.folder.exists() and first.stored_key() in (None, key) else hashed
 
     @property
     def _detector(self) -> str | None:
@@ -103,7 +99,7 @@ class Mixups(WholeResult):
 
     def _replies_file(self, llm: LlmSettings) -> Path:
         """One for each model and prompt, so that no experiment is given another's captions."""
-        return self.first_folder / f"replies-{digest(llm.model, llm.prompt)[:8]}.jsonl"
+        return self._first_folder / f"replies-{digest(llm.model, llm.prompt)[:8]}.jsonl"
 
     def _clips(self) -> list[Clip]:
         return self.experiment.workspace.clips(self.experiment.train_set)
@@ -127,13 +123,12 @@ class Mixups(WholeResult):
                 raise AacError(f"the fluency detector {self._detector} rejects every mix-up")
         return mixups, notes
 
-    def _from_llm(self) -> tuple[list[Mixup], list[str]]:
+    def _from_llm(self, llm: LlmSettings) -> tuple[list[Mixup], list[str]]:
         from espnet2_aac.mixup.generate import generate_mixups, summary
 
         experiment = self.experiment
-        assert experiment.llm is not None
-        data, output = experiment.workspace.data(experiment.train_set), self._replies_file(experiment.llm)
-        journal = generate_mixups(data, output, experiment.mixup_count, _SEED, experiment.llm, self._detector)
+        data, output = experiment.workspace.data(experiment.train_set), self._replies_file(llm)
+        journal = generate_mixups(data, output, experiment.mixup_count, _SEED, llm, self._detector)
         logger.info(summary(journal))
         records = sorted(journal.accepted[: experiment.mixup_count], key=lambda record: record["id"])
         models = ", ".join(sorted({Path(record["model"]).name for record in records}))

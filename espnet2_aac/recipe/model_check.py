@@ -49,11 +49,8 @@ class ModelCheck(WholeResult):
         usual = ("decoder", "bart"), ("fusion", None)  # the paper's choices are left out of the key
         architecture = dict(item for item in asdict(workspace.architecture).items() if item not in usual)
         value = digest(architecture, encoder_id(workspace.encoder.card), [max(lengths), min(lengths)], self._captions())
-        tolerant = [
-            (share, dump.problems, [clip.samples for clip in dump.clips.values()])
-            for name, share in sorted(workspace.bad_shares.items())
-            for dump in [workspace.recorded(name)]
-        ]
+        dumps = map(workspace.recorded, sorted(workspace.bad_shares))
+        tolerant = [(d.max_bad_share, d.problems, [clip.samples for clip in d.clips.values()]) for d in dumps]
         if self.experiment.pretrain.extracted:
             value = digest(value, [(c.id, c.digest) for name in sets for c in workspace.recorded(name).clips.values()])
         return Stamp(self.experiment.folder, self.name, digest(value, tolerant), (), (LEFT_OUT_FILE,))
@@ -71,33 +68,32 @@ class ModelCheck(WholeResult):
                 config.encoder,
             )
 
-        misfit = self._trial(device)
+        misfit = self._fit_test(device)
         if config.extracted:
-            self._try_every_shape(misfit)
+            self._check_feature_shapes(misfit)
         strict = [name for name in experiment.recorded_sets if name not in workspace.bad_shares]
         clips = sorted((c for name in strict for c in workspace.recorded(name).clips.values()), key=lambda c: c.samples)
         for clip in clips[-1], clips[0]:  # a mix-up is as long as its longer clip, so these cover the mix-ups too
             if cause := misfit(clip):
                 raise AacError(_described(clip, cause))
-        left_out = {name: self._unusable(name, clips[0], clips[-1], misfit) for name in sorted(workspace.bad_shares)}
+        left_out = {
+            name: self._unusable_clips(name, clips[0], clips[-1], misfit) for name in sorted(workspace.bad_shares)
+        }
         write_left_out(path := self.folder / LEFT_OUT_FILE, left_out)
-        for name, causes in left_out.items():
-            if causes:
-                logger.warning(
-                    "%d clips of %s cannot be used, and are left out. %s lists them", len(causes), name, path
-                )
+        for name, count in ((name, len(causes)) for name, causes in left_out.items() if causes):
+            logger.warning("%d clips of %s cannot be used, and are left out. %s lists them", count, name, path)
 
-    def _try_every_shape(self, misfit: Callable[[Audio], str]) -> None:
+    def _check_feature_shapes(self, misfit: Callable[[Audio], str]) -> None:
         """Unlike an encoder's output, a user's matrices may differ between sets, or not fill their last step."""
         workspace = self.experiment.workspace
         card = workspace.encoder.card
         for name in self.experiment.recorded_sets:
-            first, *_ = clips = list(workspace.recorded(name).clips.values())
-            for clip in first, *(clip for clip in clips if clip.samples % card.bands):
+            clips = list(workspace.recorded(name).clips.values())
+            for clip in clips[0], *(clip for clip in clips if clip.samples % card.bands):
                 if clip.samples % card.bands or clip.read().shape[1] != card.output_size:
                     raise AacError(f"data/{name}: {_described(clip, misfit(clip))}")
 
-    def _unusable(self, name: str, short: Audio, long: Audio, misfit: Callable[[Audio], str]) -> dict[str, str]:
+    def _unusable_clips(self, name: str, short: Audio, long: Audio, misfit: Callable[[Audio], str]) -> dict[str, str]:
         """`short` and `long` fit. Beyond each, bisection finds the first clip that does not."""
         dump = self.experiment.workspace.recorded(name)
         clips, causes = sorted(dump.clips.values(), key=lambda clip: clip.samples), dump.problems
@@ -111,7 +107,7 @@ class ModelCheck(WholeResult):
         require_few_bad(name, list(causes.values()), len(dump.items), dump.max_bad_share)
         return causes
 
-    def _trial(self, device: str) -> Callable[[Audio], str]:
+    def _fit_test(self, device: str) -> Callable[[Audio], str]:
         """A function that sends a clip through the whole model, and says why it does not fit, if it does not."""
         import torch
 
@@ -119,10 +115,8 @@ class ModelCheck(WholeResult):
         from espnet2_aac.model.caption_model import CaptionModel
 
         workspace = self.experiment.workspace
-        encoder, model = (
-            workspace.encoder.load(device),
-            CaptionModel(workspace.untrained_architecture).to(device).eval(),
-        )
+        encoder = workspace.encoder.load(device)
+        model = CaptionModel(workspace.untrained_architecture).to(device).eval()
         text = pad([torch.tensor(workspace.tokenizer.load().encode("a"), device=device)])
         max_seconds = model.conf.max_tokens / workspace.encoder.card.tokens_per_second
 

@@ -1,10 +1,9 @@
 """The model that stages 10 to 14 use: the trained one, one of its checkpoints, one from elsewhere, or an ensemble."""
 
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from espnet2_aac.cache.keys import digest, file_digest
 from espnet2_aac.cache.results import Piece, WholeResult
@@ -22,14 +21,10 @@ from espnet2_aac.model_io.card import (
     read_card,
 )
 from espnet2_aac.model_io.files import PACKED_FILE, last_finished_phase, locate_model, readers, weights_digest
-from espnet2_aac.model_io.trained import Member, member_names, require_fit
+from espnet2_aac.model_io.trained import Member, TrainedModel, member_names, require_fit
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.training import require_average
 from espnet2_aac.train.folder import read_summary
-
-if TYPE_CHECKING:
-    from espnet2_aac.model_io.trained import TrainedModel
-
 
 IMPORT_LINK = "imported"
 
@@ -126,7 +121,7 @@ class StoredModel:
     @cached_property
     def weights(self) -> Path:
         """The file of the weights. Raises if there are none yet."""
-        _ = self.digest
+        _ = self.digest  # which raises if they are missing
         if self.phase is None:
             return Import(self.experiment).weights
         return self.phase / (self.experiment.inference_aac_model or read_card(self.phase).weights)
@@ -146,6 +141,7 @@ class ModelSource:
     """The model or ensemble that an experiment decodes with. Only `load` and `pipeline` read its weights."""
 
     experiment: Experiment
+    _pipelines: dict[str, Pipeline] = field(default_factory=dict, init=False, compare=False)  # by device
 
     @cached_property
     def models(self) -> list[StoredModel]:
@@ -170,16 +166,12 @@ class ModelSource:
     def cards(self) -> list[ModelCard]:
         return [member.card for member in self.members]
 
-    @property
-    def card(self) -> ModelCard:
-        return self.cards[0]
-
     def pipeline(self, device: str) -> Pipeline:
         if device not in self._pipelines:
             self._pipelines[device] = Pipeline(self.cards, self.load, self.experiment.inference, device)
         return self._pipelines[device]
 
-    def load(self) -> list["TrainedModel"]:
+    def load(self) -> list[TrainedModel]:
         from espnet2_aac.model_io.load import load_members
 
         # Their names came from the user's configs.
@@ -203,7 +195,3 @@ class ModelSource:
         if ensemble.inference_aac_model:
             raise AacError(f"--ensemble_tags: {tag} was not trained here, so it has no {ensemble.inference_aac_model}")
         return StoredModel(last_run, None)
-
-    @cached_property
-    def _pipelines(self) -> dict[str, Pipeline]:
-        return {}

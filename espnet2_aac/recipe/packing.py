@@ -31,15 +31,10 @@ _HUB_MODEL, _HUB_CARD = f"hub/{PACKED_FILE}", "hub/README.md"
 
 def refuse_to_replace_input(experiment: Experiment) -> None:
     """Raise if stage 13 would write over a model that this very experiment starts from or decodes."""
-    sources = {
-        "--pretrained_model": experiment.pretrained_model,
-        "--inference_aac_model": experiment.inference_aac_model,
-    }
-    sources |= {
-        f"init_param {part.text}": part.model for phase in experiment.phases for part in phase.config.init_params
-    }
+    sources = [(f"--{name}", getattr(experiment, name)) for name in ("pretrained_model", "inference_aac_model")]
+    sources += [(f"init_param {p.text}", p.model) for phase in experiment.phases for p in phase.config.init_params]
     written = {(experiment.folder / name).resolve() for name in (PACKED_FILE, _HUB_MODEL)}
-    for option, source in sources.items():
+    for option, source in sources:
         with suppress(AacError):  # a model that cannot be found is reported by stage 1
             source = str(locate_model(source)) if source and Path(source).is_dir() else source
         if source and Path(source).expanduser().resolve() in written:
@@ -58,23 +53,20 @@ class Packing(WholeResult):
     def stamp(self) -> Stamp:
         override = self.experiment.inference.embedder
         refuse_to_replace_input(self.experiment)
-        value = digest(ModelSource(self.experiment).digest, self._inference(), override)
-        return Stamp(
-            self.experiment.folder, self.name, digest(value, signature(override)) if override else value, (PACKED_FILE,)
-        )
+        value = digest(ModelSource(self.experiment).digest, self._decoding_settings(), override)
+        key = digest(value, signature(override)) if override else value
+        return Stamp(self.experiment.folder, self.name, key, (PACKED_FILE,))
 
     def write(self, device: str) -> None:
         from espnet2_aac.model_io.pack import pack
 
         members, override = ModelSource(self.experiment).load(), self.experiment.inference.embedder
-        cards = [
-            replace(card, embedder=card.embedder and reranking_embedder(card.embedder, override))
-            for card in (member.card for member in members)
-        ]
-        members = [replace(member, card=card) for member, card in zip(members, cards, strict=True)]
-        pack(members, self._inference(), self.folder / PACKED_FILE)
+        for index, member in enumerate(members):
+            embedder = member.card.embedder and reranking_embedder(member.card.embedder, override)
+            members[index] = replace(member, card=replace(member.card, embedder=embedder))
+        pack(members, self._decoding_settings(), self.folder / PACKED_FILE)
 
-    def _inference(self) -> Conf:
+    def _decoding_settings(self) -> Conf:
         """Stage 11's settings, with tuned weights as plain ones."""
         config = self.experiment.inference
         conf = {key: getattr(config, key) for key in ("method", "fluency", "seed", "rerank_conf")}
@@ -95,15 +87,18 @@ class Sharing(WholeResult):
 
     @cached_property
     def stamp(self) -> Stamp:
-        (packing := Packing(self.experiment)).require()
-        return Stamp(self.experiment.folder, self.name, digest(packing.stamp.key, self._text), (_HUB_MODEL, _HUB_CARD))
+        packing = Packing(self.experiment)
+        packing.require()
+        return Stamp(
+            self.experiment.folder, self.name, digest(packing.stamp.key, self._readme), (_HUB_MODEL, _HUB_CARD)
+        )
 
     def write(self, device: str) -> None:
         copy_file(self.folder / PACKED_FILE, self.folder / _HUB_MODEL)
-        write_text(self.folder / _HUB_CARD, self._text)
+        write_text(self.folder / _HUB_CARD, self._readme)
 
     @cached_property
-    def _text(self) -> str:
+    def _readme(self) -> str:
         """The model card."""
         experiment, reranker = self.experiment, Reranker(self.experiment)
         scores: dict[str, Record | None] = dict.fromkeys(experiment.scored_sets)
@@ -111,6 +106,5 @@ class Sharing(WholeResult):
             with suppress(AacError):  # the card then says that the set was not scored
                 scores[name] = Scoring(reranker, name).read()
         cards = [parse_card(*read(CARD_FILE)) for read in readers(self.folder / PACKED_FILE)]
-        return hub_readme(
-            experiment.tag, cards, scores, heading(experiment.compare_with_paper), describe_models(reranker)
-        )
+        title = heading(experiment.compare_with_paper)
+        return hub_readme(experiment.tag, cards, scores, title, describe_models(reranker))

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from espnet2_aac.cache.keys import digest, signature
-from espnet2_aac.cache.results import bring_up_to_date
+from espnet2_aac.cache.results import Result, bring_up_to_date
 from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.config.inference import PAPER_WEIGHTS
 from espnet2_aac.corpora import Survey
@@ -57,7 +57,7 @@ class Preflight:
     def run(self) -> None:
         """Nothing large is downloaded while anything is known to be missing."""
         experiment = self._experiment
-        checks = {} if self._passed().is_current() and self._models_are_here() else self._checks()
+        checks = {} if self._stamp().is_current() and self._models_are_here() else self._checks()
         problems = [f"Corpus: {problem}" for problem in self._corpora.problems]
         if self._gpu_problem:
             problems.append(f"GPU: {self._gpu_problem}")
@@ -66,16 +66,16 @@ class Preflight:
         # A round's downloads can name further ones, as a model names its embedder.
         waiting, fetched = checks, set[tuple[str, str]]()
         while waiting:
-            failed, downloads = _attempt(waiting, fetched)
-            _report(problems + failed + self._disk_problems(downloads))
-            _report(_attempt({f"{d.check}, {d.asset.name}": _Check(d.asset.fetch) for d in downloads}, ())[0])
+            failed, downloads = _run_checks(waiting, fetched)
+            _raise_if_any(problems + failed + self._disk_problems(downloads))
+            _raise_if_any(_run_checks({f"{d.check}, {d.asset.name}": _Check(d.asset.fetch) for d in downloads}, ())[0])
             fetched |= {(download.check, download.asset.name) for download in downloads}
             waiting = {download.check: checks[download.check] for download in downloads}
-        _report(problems)
+        _raise_if_any(problems)
         self._check_metrics(fetch=bool(checks))
-        self._passed().write()  # anew, since the detector may have been fetched
+        self._stamp().write()  # anew, since the detector may have been fetched
 
-    def _passed(self) -> Stamp:
+    def _stamp(self) -> Stamp:
         value = digest(signature(asdict(self._experiment) | {"workdir": None}), detector_path().exists())
         return Stamp(self._experiment.folder, "setup", value)
 
@@ -98,51 +98,50 @@ class Preflight:
         if experiment.trains:
             extracted = experiment.pretrain.extracted  # then the model's size is known only after stage 2
             if not extracted:
-                checks["Encoder (encoder_conf, or BEATS in db.sh)"] = _loading(workspace.encoder)
+                checks["Encoder (encoder_conf, or BEATS in db.sh)"] = _part_check(workspace.encoder)
             if workspace.embedder:
-                checks["Embedder (embedder_conf)"] = _loading(workspace.embedder)
+                checks["Embedder (embedder_conf)"] = _part_check(workspace.embedder)
             if not workspace.tokenizer.needs_captions:
-                checks["Tokenizer"] = _loading(workspace.tokenizer)
+                checks["Tokenizer"] = _part_check(workspace.tokenizer)
             checks["Training config"] = _Check(self._check_training, self._training_assets)
             if experiment.pretrained_model:
                 check = partial(locate_model, experiment.pretrained_model) if extracted else self._check_start
                 checks["--pretrained_model"] = _Check(check, self._start_assets)
             for part in (part for phase in experiment.phases for part in phase.config.init_params):
-                checks[f"init_param {part.text}"] = _Check(
-                    partial(locate_model, part.model), partial(_model, part.model)
-                )
+                checks[f"init_param {part.text}"] = _model_check(part.model, partial(locate_model, part.model))
         elif experiment.ensemble_tags:
             checks["--ensemble_tags"] = _Check(lambda: ModelSource(experiment).members)
         else:
-            checks["--inference_aac_model"] = _Check(self._import, partial(_model, experiment.inference_aac_model))
+            checks["--inference_aac_model"] = _model_check(
+                experiment.inference_aac_model, partial(_make, Import(experiment))
+            )
         if inference.uses_embedder and (not experiment.trains or inference.embedder):
             checks["Reranking's embedder"] = _Check(self._check_reranking, self._reranking_assets)
         for name in (name for name in inference.scorers if name not in PAPER_WEIGHTS):
             conf = inference.scorers_conf.get(name, {})
-            checks[f"Scorer {name}"] = _Check(
-                partial(load_scorer, name, conf, "cpu"), partial(SCORERS.assets, name, conf, 1)
-            )
+            load = partial(load_scorer, name, conf, "cpu")
+            checks[f"Scorer {name}"] = _Check(load, partial(SCORERS.assets, name, conf, 1))
         if source == "published":
             file = experiment.mixup_file
             checks["Mix-ups"] = _Check(partial(locate_published, file), partial(published_assets, file))
         if source == "llm":
             checks["LLM"] = _Check(self._check_llm)
         if inference.uses_detector or (source in ("published", "llm") and experiment.mixup_fluency):
-            checks["Fluency"] = _Check(self._check_detector, self._detector_assets)
+            checks["Fluency"] = _fluency_check(inference.fluency_detector)
         return checks
 
     def _training_assets(self) -> list[Asset]:
         terms = [term for phase in self._experiment.phases for term in phase.config.loss_terms]
         decoder = self._experiment.workspace.decoder
-        own = decoder.assets() if decoder else []
-        return own + [asset for term in terms for asset in LOSSES.assets(term.name, term.conf)]
+        assets = decoder.assets() if decoder else []
+        return assets + [asset for term in terms for asset in LOSSES.assets(term.name, term.conf)]
 
     def _start_assets(self) -> list[Asset]:
         parts = self._experiment.workspace.parts
-        return [*_model(self._experiment.pretrained_model), *(a for part in parts for a in _loading(part).assets())]
-
-    def _import(self) -> None:
-        bring_up_to_date(lambda: [Import(self._experiment)])
+        return [
+            model_asset(self._experiment.pretrained_model),
+            *(a for part in parts for a in _part_check(part).assets()),
+        ]
 
     def _reranking_embedders(self) -> list[EmbedderCard]:
         """The distinct ones."""
@@ -150,23 +149,19 @@ class Preflight:
         if experiment.trains:
             return [reranking_embedder(part.card if part else None, experiment.inference.embedder)]
         if experiment.imports:
-            self._import()
+            _make(Import(experiment))
         cards = reranking_embedders(ModelSource(experiment).members, experiment.inference.embedder)
         return list({digest(card): card for card in cards}.values())
 
     def _reranking_assets(self) -> list[Asset]:
         """Which embedder a model names is known only once the model is here."""
         experiment, part = self._experiment, self._experiment.workspace.embedder
-        first = _loading(part).assets() if part and experiment.trains else []
-        first = _model(experiment.inference_aac_model) if experiment.imports else first
+        first = _part_check(part).assets() if part and experiment.trains else []
+        first = [model_asset(experiment.inference_aac_model)] if experiment.imports else first
         if any(asset.missing_bytes() for asset in first):
             return list(first)
         cards = [card for card in self._reranking_embedders() if not card.local_files]
         return [asset for card in cards for asset in EMBEDDERS.assets(card.name, card.conf, 1)]
-
-    def _detector_assets(self) -> list[Asset]:
-        asset = detector_asset(self._experiment.inference.fluency_detector)
-        return [replace(asset, missing_bytes=_fluency_way_out()(asset.missing_bytes))]
 
     def _check_training(self) -> None:
         """Builds the model, with stand-ins for the sizes of pretrained parts, which may not be here yet."""
@@ -205,10 +200,6 @@ class Preflight:
         if not self._experiment.workspace.data("mixup_llm").exists():
             api_key()
 
-    def _check_detector(self) -> None:
-        with _fluency_way_out():
-            FluencyDetector(self._experiment.inference.fluency_detector)
-
     def _check_metrics(self, fetch: bool) -> None:
         wanted = self._experiment.metrics
         if fetch and {"fense", "fer", "spider_fl"} & catalog.obstacles().keys() & set(wanted or catalog.LABELS):
@@ -232,24 +223,41 @@ def _conflicts(experiment: Experiment) -> Iterator[str]:
         yield "Decoding config: max_length is above max_tokens in the model's decoder_conf"
 
 
-@contextmanager
-def _fluency_way_out() -> Iterator[None]:
-    try:
-        yield
-    except AacError as error:
-        way_out = "--mixup_fluency false --inference_args '--fluency false'"
-        raise AacError(f"{error}; or do without, as a stated departure: {way_out}") from error
+def _part_check(part: Part) -> _Check:
+    return _Check(partial(_make, part), lambda: [] if part.is_current() else part.assets())
 
 
-def _loading(part: Part) -> _Check:
-    return _Check(lambda: bring_up_to_date(lambda: [part]), lambda: [] if part.is_current() else part.assets())
+def _model_check(source: str, run: Callable[[], object]) -> _Check:
+    """Return a check that runs once the model `source` has been downloaded."""
+    return _Check(run, lambda: [model_asset(source)])
 
 
-def _model(source: str) -> list[Asset]:
-    return [model_asset(source)]
+def _fluency_check(detector: str) -> _Check:
+    """Return the check that the fluency detector loads. Its errors say how to do without it."""
+
+    @contextmanager
+    def with_way_out() -> Iterator[None]:
+        """Add the options that switch the detector off to an error's message."""
+        try:
+            yield
+        except AacError as error:
+            way_out = "--mixup_fluency false --inference_args '--fluency false'"
+            raise AacError(f"{error}; or do without, as a stated departure: {way_out}") from error
+
+    def assets() -> list[Asset]:
+        """List the detector's download."""
+        asset = detector_asset(detector)
+        return [replace(asset, missing_bytes=with_way_out()(asset.missing_bytes))]
+
+    return _Check(with_way_out()(lambda: FluencyDetector(detector)), assets)
 
 
-def _attempt(checks: dict[str, _Check], fetched: Collection[tuple[str, str]]) -> tuple[list[str], list[_Download]]:
+def _make(result: Result) -> None:
+    """Make a result in this process, unless it is current."""
+    bring_up_to_date(lambda: [result])
+
+
+def _run_checks(checks: dict[str, _Check], fetched: Collection[tuple[str, str]]) -> tuple[list[str], list[_Download]]:
     """The distinct problems, and the downloads that the other checks wait for."""
     problems: dict[str, str] = {}
     downloads: list[_Download] = []
@@ -266,7 +274,7 @@ def _attempt(checks: dict[str, _Check], fetched: Collection[tuple[str, str]]) ->
     return [f"{name}: {problem}" for problem, name in problems.items()], downloads
 
 
-def _report(problems: Sequence[str]) -> None:
+def _raise_if_any(problems: Sequence[str]) -> None:
     if problems:
         items = (f"{number}. {problem}".replace("\n", "\n   ") for number, problem in enumerate(problems, 1))
         raise AacError("\n\n".join(["the recipe cannot run yet.", *items]))

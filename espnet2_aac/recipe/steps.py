@@ -28,14 +28,23 @@ from espnet2_aac.recipe.scoring import Retrieval, Scoring
 from espnet2_aac.recipe.training import Training
 
 
-def formatted_audio(experiment: Experiment) -> Sequence[Result]:
-    """A model from elsewhere has its own rate, so stage 10 formats for it."""
+@dataclass(frozen=True)
+class Step:
+    """One step of `aac.sh`: a list of results that the same jobs make."""
+
+    stage: int | None  # None: only when it is asked for by name
+    outputs: Callable[..., Sequence[Result]]  # of an experiment. Stages 10 and 11 take other sets too
+
+
+def _formatted_audio(experiment: Experiment) -> list[Result]:
+    """List the audio dumps of stage 3. A model from elsewhere has its own rate, so stage 10 formats for it."""
     streams = experiment.workspace.streams if experiment.trains else []
     return _distinct(stream.recorded(name) for stream in streams for name in experiment.recorded_sets)
 
 
-def features(experiment: Experiment) -> Sequence[Result]:
-    if not _dumps_features(experiment):
+def _features(experiment: Experiment) -> list[Result]:
+    """List the feature dumps of stage 4. Those of the sets that will be decoded are lossless."""
+    if not experiment.trains or experiment.pretrain.feats_type != "dumped":
         return []
     require_current_left_out(experiment)
     decoded = {experiment.valid_set, *experiment.test_sets}
@@ -43,73 +52,51 @@ def features(experiment: Experiment) -> Sequence[Result]:
     return _distinct(stream.dump(name, lossless=name in decoded) for stream in streams for name in sets)
 
 
-def embeddings(experiment: Experiment) -> Sequence[Result]:
-    return _embeddings(experiment, [*experiment.training_sets, experiment.valid_set] if experiment.trains else [])
+def _mixup_dumps(dump: Callable[[Workspace, str], Result], experiment: Experiment) -> list[Result]:
+    """List one kind of dump of the mix-ups, for each encoder. With raw features there are none: the loader mixes."""
+    sets = [name for name in mixup_sets(experiment) if experiment.pretrain.feats_type == "dumped"]
+    return _distinct(dump(stream, name) for name in sets for stream in experiment.workspace.streams)
 
 
-def mixed_audio(experiment: Experiment) -> Sequence[Result]:
-    """With raw features the loader mixes instead."""
-    return _of_mixups(experiment, Workspace.mixed)
-
-
-def mixup_features(experiment: Experiment) -> Sequence[Result]:
-    return _of_mixups(experiment, Workspace.dump)
-
-
-def mixup_embeddings(experiment: Experiment) -> Sequence[Result]:
-    return _embeddings(experiment, mixup_sets(experiment))
-
-
-def _of_mixups(experiment: Experiment, output: Callable[[Workspace, str], Result]) -> Sequence[Result]:
-    sets = [name for name in mixup_sets(experiment) if _dumps_features(experiment)]
-    return _distinct(output(stream, name) for name in sets for stream in experiment.workspace.streams)
-
-
-def _distinct(outputs: Iterable[Result]) -> Sequence[Result]:
-    """Streams of one sample rate share their audio."""
+def _distinct(outputs: Iterable[Result]) -> list[Result]:
+    """Keep one result for each folder, since encoders of one sample rate share their audio."""
     return list({output.folder: output for output in outputs}.values())
 
 
-def _dumps_features(experiment: Experiment) -> bool:
-    return experiment.trains and experiment.pretrain.feats_type == "dumped"
-
-
-def _embeddings(experiment: Experiment, sets: Sequence[str]) -> Sequence[Result]:
-    wanted = experiment.workspace.embeddings(sets) if sets else None
-    return [wanted] if wanted else []
-
-
-@dataclass(frozen=True)
-class Step:
-    stage: int | None  # None: only when it is asked for by name
-    outputs: Callable[..., Sequence[Result]]  # of an experiment. Stages 10 and 11 take other sets too
+def _embeddings(experiment: Experiment, *sets: str) -> list[Result]:
+    """List the embeddings of these sets' captions as one result, or as none if the model has no embedder."""
+    embeddings = experiment.workspace.embeddings(sets) if sets else None
+    return [embeddings] if embeddings else []
 
 
 def _phase(name: str, experiment: Experiment) -> list[Result]:
+    """List the phase of training that has this name, if the experiment has it."""
     return [Training(experiment, phase) for phase in experiment.phases if phase.name == name]
 
 
 def _rerankings(experiment: Experiment, *sets: str) -> list[Result]:
+    """List the results of stage 11 for these sets, or by default for those that are scored."""
     reranker = Reranker(experiment)
     return [Reranking(reranker, name) for name in sets or experiment.scored_sets]
 
 
 def _scorings(experiment: Experiment) -> list[Result]:
+    """List the results of stage 12: each set's scores, and its retrieval figures if they are asked for."""
     kinds: list[Callable[[Reranker, str], Result]] = [Scoring, Retrieval] if experiment.retrieval else [Scoring]
     return [kind(Reranker(experiment), name) for kind in kinds for name in experiment.scored_sets]
 
 
 STEPS = {
     "load_parts": Step(3, lambda e: e.workspace.parts if e.trains else []),
-    "format_audio": Step(3, formatted_audio),
+    "format_audio": Step(3, _formatted_audio),
     "review_data": Step(3, lambda e: [DataReview(e)] if e.trains else []),
     "check_model": Step(4, lambda e: [ModelCheck(e)] if e.trains else []),
-    "dump_features": Step(4, features),
-    "embed_captions": Step(5, embeddings),
+    "dump_features": Step(4, _features),
+    "embed_captions": Step(5, lambda e: _embeddings(e, *e.training_sets, e.valid_set) if e.trains else []),
     "mixups": Step(6, lambda e: [Mixups(e)] if e.has_mixups else []),
-    "mix_audio": Step(7, mixed_audio),
-    "dump_mixup_features": Step(7, mixup_features),
-    "embed_mixup_captions": Step(7, mixup_embeddings),
+    "mix_audio": Step(7, partial(_mixup_dumps, Workspace.mixed)),
+    "dump_mixup_features": Step(7, partial(_mixup_dumps, Workspace.dump)),
+    "embed_mixup_captions": Step(7, lambda e: _embeddings(e, *mixup_sets(e))),
     "pretrain": Step(8, partial(_phase, "pretrain")),
     "finetune": Step(9, partial(_phase, "finetune")),
     "reward": Step(9, partial(_phase, "reward")),
@@ -164,6 +151,16 @@ def statuses(experiment: Experiment, first: int, last: int) -> Iterator[tuple[st
                 yield name, str(error)
 
 
+def log_of(name: str, experiment: Experiment, is_array: bool) -> Path:
+    """Runs that may go side by side have different logs."""
+    for phase in experiment.phases:
+        if phase.name == name:
+            return phase.folder / "train.log"
+    is_about_decoding = (STEPS[name].stage or 12) >= 10
+    folder = experiment.folder / "log" / (experiment.inference_tag if is_about_decoding else "")
+    return folder / (f"{name}.JOB.log" if is_array else f"{name}.log")
+
+
 def _upgrade(experiment: Experiment) -> None:
     """Convert whatever older releases stored for this experiment. What lacks an input is left for a later call."""
     root = Path(experiment.workdir)
@@ -178,13 +175,3 @@ def _upgrade(experiment: Experiment) -> None:
                 for result in step.outputs(replace(experiment)):
                     if isinstance(result, ShardedResult):
                         work_folder.adopt_shards(root, result)
-
-
-def log_of(name: str, experiment: Experiment, is_array: bool) -> Path:
-    """Runs that may go side by side have different logs."""
-    for phase in experiment.phases:
-        if phase.name == name:
-            return phase.folder / "train.log"
-    folder = experiment.folder / "log"
-    of_a_decoding = (STEPS[name].stage or 12) >= 10
-    return (folder / experiment.inference_tag if of_a_decoding else folder) / f"{name}{'.JOB' * is_array}.log"

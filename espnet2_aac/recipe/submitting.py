@@ -34,7 +34,7 @@ def check_submission(experiment: Experiment, names: Sequence[str]) -> list[Exper
     for path in filter(None, (experiment.submission_template, experiment.submission_report)):
         if not Path(path).is_file():
             raise AacError(f"{path}: no such file")
-    systems = [_system(experiment, name) for name in names] or [experiment]
+    systems = [_find_system(experiment, name) for name in names] or [experiment]
     if len(set(map(system_name, systems))) < len(systems):
         raise AacError(f"--submission_tags names a system twice: {', '.join(map(system_name, systems))}")
     for system in systems:
@@ -49,12 +49,12 @@ def system_name(system: Experiment) -> str:
 def describe_systems(systems: Sequence[Experiment]) -> Iterator[str]:
     """What goes in, and what else could."""
     for number, system in enumerate(systems, 1):
-        others = [f"{system.tag}/{name}" for name in _decodings(system.folder) if name != system.inference_tag]
+        others = [f"{system.tag}/{name}" for name in _scored_decodings(system.folder) if name != system.inference_tag]
         also = f". Also scored: {', '.join(others)}; --submission_tags can name those" if others else ""
         yield f"System {number}: {system_name(system)} (method {system.inference.method}){also}"
 
 
-def _system(experiment: Experiment, name: str) -> Experiment:
+def _find_system(experiment: Experiment, name: str) -> Experiment:
     """A tag alone has the decoding of its last run, which for this run's tag is this one."""
     tag, _, decoding = name.partition("/")
     folder = experiment.folder.parent / tag
@@ -63,19 +63,19 @@ def _system(experiment: Experiment, name: str) -> Experiment:
     system = experiment if tag == experiment.tag else Experiment.load(folder / PLAN_FILE)
     if decoding not in ("", system.inference_tag):
         if not (plan := folder / "decode" / decoding / PLAN_FILE).exists():
-            known = ", ".join(_decodings(folder)) or "none"
+            known = ", ".join(_scored_decodings(folder)) or "none"
             raise AacError(f"{plan.parent}: no such scored decoding; run its stage 12 first. There are: {known}")
         system = Experiment.load(plan)
     return replace(system, workdir=experiment.workdir)  # the folder may have been moved since
 
 
-def _decodings(folder: Path) -> list[str]:
+def _scored_decodings(folder: Path) -> list[str]:
     return sorted(plan.parent.name for plan in folder.glob(f"decode/*/{PLAN_FILE}"))
 
 
 def submit(experiment: Experiment, tags: Sequence[str]) -> Path:
     name, template, report = experiment.submission_set, experiment.submission_template, experiment.submission_report
-    systems = [_describe(system, name) for system in check_submission(experiment, tags)]
+    systems = [_submitted_system(system, name) for system in check_submission(experiment, tags)]
     names = [clip.name for clip in read_data_dir(experiment.workspace.data(name))]
     path = experiment.folder / "submission.zip"
     meta = read_yaml(Path(template)) if template else None
@@ -88,14 +88,15 @@ def submit(experiment: Experiment, tags: Sequence[str]) -> Path:
     return path
 
 
-def _describe(experiment: Experiment, name: str) -> System:
-    Reranking(reranker := Reranker(experiment), name).require(editable=[CAPTIONS_FILE])
-    learnable, frozen = _parameters(reranker.source)
+def _submitted_system(experiment: Experiment, name: str) -> System:
+    reranker = Reranker(experiment)
+    Reranking(reranker, name).require(editable=[CAPTIONS_FILE])
+    learnable, frozen = _count_parameters(reranker.source)
     scores = Scoring(reranker, experiment.test_sets[0]).read()
     return System(system_name(experiment), experiment.decode_dir(name) / CAPTIONS_FILE, scores, learnable, frozen)
 
 
-def _parameters(source: ModelSource) -> tuple[int, int]:
+def _count_parameters(source: ModelSource) -> tuple[int, int]:
     """The learnable and the frozen. A frozen encoder or language model that members share counts once."""
     experiments = [as_trained(model.experiment) for model in source.models for _ in model.members]
     learnable, frozen = 0, dict[str, int]()

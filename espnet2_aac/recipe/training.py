@@ -16,6 +16,7 @@ from espnet2_aac.config.training import CONFIG_KEYS, TrainConfig
 from espnet2_aac.data.atomic import write_text
 from espnet2_aac.dumps.components import encoder_id
 from espnet2_aac.errors import AacError
+from espnet2_aac.migrations import work_folder
 from espnet2_aac.model import DECODERS, FUSIONS, LOSSES, POSTENCODERS
 from espnet2_aac.model_io.files import SUMMARY_FILE, locate_model, weights_digest
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment, Phase
@@ -93,10 +94,8 @@ class Training(WholeResult):
         wanted, options = self._wanted, self.phase.config.trainer
         if (recorded := read_record(self.folder)) and not self._outdated_start():
             self._refuse_changes(recorded, wanted)
-        key, best = (
-            digest(options.max_epoch, wanted.inputs.get("start")),
-            best_checkpoint(options.best_model_criterion[0]),
-        )
+        key = digest(options.max_epoch, wanted.inputs.get("start"))
+        best = best_checkpoint(options.best_model_criterion[0])
         return Stamp(self.folder, "training", key, (SUMMARY_FILE, *MODEL_FILES), unhashed=(best,))
 
     @property
@@ -109,12 +108,10 @@ class Training(WholeResult):
 
     @cached_property
     def run(self) -> TrainingRun:
-        experiment, phase = self.experiment, self.phase
+        experiment, phase, workspace = self.experiment, self.phase, self.experiment.workspace
         sets = [*phase.sets, *(mixup_sets(experiment) if phase.with_mixups else ())]
         start = str(phase.start.folder) if isinstance(phase.start, Phase) else phase.start
-        return TrainingRun(
-            self.folder, experiment.workspace, phase.config, sets, experiment.valid_set, start, phase.name
-        )
+        return TrainingRun(self.folder, workspace, phase.config, sets, experiment.valid_set, start, phase.name)
 
     def check_config(self) -> None:
         """Raise if the config is inconsistent, or differs from the stored run's. This needs no data."""
@@ -133,16 +130,14 @@ class Training(WholeResult):
     def begin(self) -> list[Piece]:
         if start := self._outdated_start():
             self.folder.rename(kept := self.folder.with_name(f"{self.name}.from-{start[:8]}"))
-            logger.info(
-                "The phase before has a new best epoch, so %s starts again; the old run is in %s", self.name, kept
-            )
+            logger.info("The phase before has a new best epoch, so %s starts again; its old run is %s", self.name, kept)
         if (self.folder / SUMMARY_FILE).exists() and not (self.folder / CHECKPOINT_FILE).exists():
             raise AacError(f"{self.folder}: cannot be resumed, since its {CHECKPOINT_FILE} is gone. Give a new --tag")
         recorded = read_record(self.folder)
         for name in SUMMARY_FILE, PROGRESS_FILE:
             (self.folder / name).unlink(missing_ok=True)
         (replace(self._wanted, files=recorded.files) if recorded else self._wanted).save(self.folder)
-        write_text(self.folder / "train.yaml", yaml.safe_dump(self._for_aac_train(), sort_keys=False))
+        self._write_train_yaml()
         self.experiment.save(self.folder / PLAN_FILE)
         return [[]]
 
@@ -153,8 +148,6 @@ class Training(WholeResult):
 
     def upgrade(self, renamed: dict[str, str]) -> None:
         """Convert this phase if an older release trained it. `renamed` is what `Workspace.upgrade` returned."""
-        from espnet2_aac.migrations import work_folder
-
         if work_folder.has_old_training(self.folder):
             parts = self.phase.config.init_params
             sources = filter(None, [self.experiment.pretrained_model, *(part.model for part in parts)])
@@ -165,19 +158,15 @@ class Training(WholeResult):
     def finish(self) -> None:
         (self.folder / PROGRESS_FILE).unlink(missing_ok=True)
 
-    def _for_aac_train(self) -> dict[str, object]:
-        """A config with which that command does what this phase does. We do not read it."""
+    def _write_train_yaml(self) -> None:
+        """Write a config with which `aac_train` does what this phase does."""
         run = self.run
-        return {
-            "output_dir": str(self.folder),
-            "workdir": self.experiment.workdir,
-            "train_set": run.train_sets,
-            "valid_set": run.valid_set,
-            "pretrained_model": run.start,
-            **({"left_out": str(run.workspace.left_out_file)} if run.workspace.left_out else {}),
-            "resume": True,
-            **run.config.to_conf(),
-        }
+        conf = {"output_dir": str(self.folder), "workdir": self.experiment.workdir, "pretrained_model": run.start}
+        data: Conf = {"train_set": run.train_sets, "valid_set": run.valid_set}
+        if run.workspace.left_out:
+            data["left_out"] = str(run.workspace.left_out_file)
+        text = yaml.safe_dump(conf | data | {"resume": True} | run.config.to_conf(), sort_keys=False)
+        write_text(self.folder / "train.yaml", text)
 
     @property
     def _config(self) -> dict[str, object]:
