@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from espnet2_aac.bin.command import command, new_parser
-from espnet2_aac.jobs import parse_jobs, report_failures
-from espnet2_aac.jobs.local import run_local
+from espnet2_aac.jobs import parse_jobs, report_failures, run_local
 
 
 @command()

@@ -13,7 +13,7 @@ from espnet2_aac.data import formats
 from espnet2_aac.errors import AacError
 from espnet2_aac.jobs.start import Launcher, job_device
 from espnet2_aac.progress import progress
-from espnet2_aac.recipe import submitting
+from espnet2_aac.recipe import publishing
 from espnet2_aac.recipe.configure import configure
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.preflight import Preflight
@@ -143,14 +143,14 @@ def results(plan: Path) -> None:
 
 def list_systems(plan: Path, tags: list[str]) -> None:
     """Check that the experiments with these tags can be submitted to DCASE, and print the path of each one's plan."""
-    systems = submitting.check_submission(Experiment.load(plan), tags)
-    print(*submitting.describe_systems(systems), sep="\n", file=sys.stderr)
+    systems = publishing.check_submission(Experiment.load(plan), tags)
+    print(*publishing.describe_systems(systems), sep="\n", file=sys.stderr)
     print(*(system.save_for_run() for system in systems), sep="\n")
 
 
 def submit(plan: Path, tags: list[str]) -> None:
     """Build the DCASE package from the experiments with these tags, and print its path."""
-    print(submitting.submit(Experiment.load(plan), tags))
+    print(publishing.submit(Experiment.load(plan), tags))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,21 @@
 """Starts jobs in Kaldi's calling form, on this machine or through Slurm.
 
-This module has what the backends share: the jobs of one call, their logs, and the report of a failure.
+This module parses a call, runs its jobs on this machine, and reports their failures.
 """
 
+import os
 import re
 import shlex
 import shutil
+import signal
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from espnet2_aac.errors import AacError
+from espnet2_aac.progress import LINE_VARIABLE, TERMINAL_VARIABLE
 
 MEMORY_ADVICE = (
     "In training, lower batch_size and raise accum_grad to match, in the fine-tuning config too. In decoding, "
@@ -83,3 +88,40 @@ def report_failures(failures: Mapping[Job, str], total: int) -> None:
             ending += ", and the disk is full. Free some space and run the same command again"
         count = f" ({len(failures)} of {total} jobs failed)" if total > 1 else ""
         raise AacError("\n    ".join([f"a job {ending}{count}. Its log is {job.log}:", *shown]))
+
+
+def run_local(jobs: Sequence[Job]) -> dict[Job, str]:
+    """Run the jobs side by side on this machine, and return how each failed one ended, in words.
+
+    They stay in the caller's process group, so killing the group ends them.
+    """
+    terminal = {TERMINAL_VARIABLE: os.ttyname(sys.stderr.fileno())} if sys.stderr.isatty() else {}
+    processes: dict[Job, subprocess.Popen[bytes]] = {}
+    try:
+        for line, job in enumerate(jobs):
+            job.start_log()
+            with job.log.open("ab") as log:
+                processes[job] = subprocess.Popen(
+                    job.command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    env=os.environ | terminal | {LINE_VARIABLE: str(line)},
+                    close_fds=False,  # a job that outlives its run keeps its outputs' locks
+                )
+        return {job: _describe_exit(status) for job, process in processes.items() if (status := process.wait())}
+    finally:
+        for process in processes.values():
+            process.terminate()
+        for process in processes.values():
+            try:
+                process.wait(timeout=10)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+def _describe_exit(status: int) -> str:
+    """Put a failed process's exit status into words that follow "a job"."""
+    if status == -signal.SIGKILL:
+        return f"was killed, perhaps for lack of memory. {MEMORY_ADVICE}"
+    return f"was ended by signal {-status}" if status < 0 else f"failed with status {status}"

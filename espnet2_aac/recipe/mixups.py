@@ -23,8 +23,8 @@ from espnet2_aac.mixup.directory import (
 from espnet2_aac.mixup.pairs import Pairs, join_by_rule
 from espnet2_aac.mixup.prompt import LlmSettings
 from espnet2_aac.progress import progress
+from espnet2_aac.recipe.checks import check_captions
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.model_check import check_captions
 from espnet2_aac.text_models.fluency import FluencyDetector
 
 logger = logging.getLogger(__name__)

@@ -23,7 +23,7 @@ from espnet2_aac.metrics.cider import candidate_scores, oracle_score
 from espnet2_aac.metrics.score import evaluate
 from espnet2_aac.migrations import read_ranked
 from espnet2_aac.migrations.scores import read_scores
-from espnet2_aac.recipe.data_review import overlaps, read_data_notes, remarks_on, seen_by_member, unchecked_sets
+from espnet2_aac.recipe.checks import overlaps, read_data_notes, remarks_on, seen_by_member, unchecked_sets
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.reranking import (
     CAPTIONS_FILE,

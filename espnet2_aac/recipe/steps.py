@@ -16,13 +16,12 @@ from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError
 from espnet2_aac.migrations import work_folder
 from espnet2_aac.recipe.ablation import Ablation
-from espnet2_aac.recipe.data_review import DataReview
+from espnet2_aac.recipe.checks import DataReview, ModelCheck, require_current_left_out
 from espnet2_aac.recipe.decoding import decodings, formatted_for_decoding
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import Mixups, mixup_sets
-from espnet2_aac.recipe.model_check import ModelCheck, require_current_left_out
 from espnet2_aac.recipe.model_source import Import, link_plain_imports
-from espnet2_aac.recipe.packing import Packing, Sharing, refuse_to_replace_input
+from espnet2_aac.recipe.publishing import Packing, Sharing, refuse_to_replace_input
 from espnet2_aac.recipe.reranking import Reranker, Reranking
 from espnet2_aac.recipe.scoring import Retrieval, Scoring
 from espnet2_aac.recipe.training import Training

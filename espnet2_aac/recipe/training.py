@@ -19,9 +19,9 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.migrations import work_folder
 from espnet2_aac.model import DECODERS, FUSIONS, LOSSES, POSTENCODERS
 from espnet2_aac.model_io.files import SUMMARY_FILE, locate_model, weights_digest
+from espnet2_aac.recipe.checks import require_current_left_out
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment, Phase
 from espnet2_aac.recipe.mixups import mixup_sets
-from espnet2_aac.recipe.model_check import require_current_left_out
 from espnet2_aac.registry import Registry
 from espnet2_aac.train import AUGMENTATIONS
 from espnet2_aac.train.batches import MIXUPS

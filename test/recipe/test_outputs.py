@@ -15,8 +15,8 @@ from espnet2_aac.model_io.load import load_model
 from espnet2_aac.recipe import disk
 from espnet2_aac.recipe.experiment import PLAN_FILE
 from espnet2_aac.recipe.preflight import Preflight
+from espnet2_aac.recipe.publishing import check_submission, submit
 from espnet2_aac.recipe.scoring import write_results
-from espnet2_aac.recipe.submitting import check_submission, submit
 from espnet2_aac.reports.results import score_summary
 from espnet2_aac.train.folder import read_summary
 

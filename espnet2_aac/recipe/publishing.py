@@ -1,0 +1,206 @@
+"""Makes what leaves an experiment: the packed model and its hub folder (stage 13), and the DCASE package (stage 14)."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from espnet2_aac.cache.keys import digest, signature
+from espnet2_aac.cache.results import WholeResult
+from espnet2_aac.cache.stamps import Stamp
+from espnet2_aac.config import Conf, read_yaml
+from espnet2_aac.data import formats
+from espnet2_aac.data.atomic import copy_file, write_text
+from espnet2_aac.data.datadir import read_data_dir
+from espnet2_aac.data.formats import Record
+from espnet2_aac.errors import AacError
+from espnet2_aac.inference.rerankers import reranking_embedder
+from espnet2_aac.model_io.card import CARD_FILE, parse_card
+from espnet2_aac.model_io.files import PACKED_FILE, locate_model, readers
+from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
+from espnet2_aac.recipe.model_source import ModelSource
+from espnet2_aac.recipe.reranking import CAPTIONS_FILE, RERANK_FILE, Reranker, Reranking
+from espnet2_aac.recipe.scoring import Scoring, describe_models
+from espnet2_aac.recipe.training import as_trained
+from espnet2_aac.reports.model_card import hub_readme
+from espnet2_aac.reports.statement import heading
+from espnet2_aac.reports.submission import MAX_SYSTEMS, System, write_submission
+
+logger = logging.getLogger(__name__)
+
+_HUB_MODEL, _HUB_CARD = f"hub/{PACKED_FILE}", "hub/README.md"
+
+
+def refuse_to_replace_input(experiment: Experiment) -> None:
+    """Raise if stage 13 would write over a model that this very experiment starts from or decodes."""
+    sources = [(f"--{name}", getattr(experiment, name)) for name in ("pretrained_model", "inference_aac_model")]
+    sources += [(f"init_param {p.text}", p.model) for phase in experiment.phases for p in phase.config.init_params]
+    written = {(experiment.folder / name).resolve() for name in (PACKED_FILE, _HUB_MODEL)}
+    for option, source in sources:
+        with suppress(AacError):  # a model that cannot be found is reported by stage 1
+            source = str(locate_model(source)) if source and Path(source).is_dir() else source
+        if source and Path(source).expanduser().resolve() in written:
+            raise AacError(
+                f"{source}: stage 13 would replace this file, which is the run's own {option}. "
+                "Give another --tag, or move the file out of the experiment's folder and name it there"
+            )
+
+
+@dataclass(frozen=True)
+class Packing(WholeResult):
+    name, stage = "pack", 13
+    experiment: Experiment
+
+    @cached_property
+    def stamp(self) -> Stamp:
+        override = self.experiment.inference.embedder
+        refuse_to_replace_input(self.experiment)
+        value = digest(ModelSource(self.experiment).digest, self._decoding_settings(), override)
+        key = digest(value, signature(override)) if override else value
+        return Stamp(self.experiment.folder, self.name, key, (PACKED_FILE,))
+
+    def write(self, device: str) -> None:
+        from espnet2_aac.model_io.pack import pack
+
+        members, override = ModelSource(self.experiment).load(), self.experiment.inference.embedder
+        for index, member in enumerate(members):
+            embedder = member.card.embedder and reranking_embedder(member.card.embedder, override)
+            members[index] = replace(member, card=replace(member.card, embedder=embedder))
+        pack(members, self._decoding_settings(), self.folder / PACKED_FILE)
+
+    def _decoding_settings(self) -> Conf:
+        """Stage 11's settings, with tuned weights as plain ones."""
+        config = self.experiment.inference
+        conf = {key: getattr(config, key) for key in ("method", "fluency", "seed", "rerank_conf")}
+        conf |= {key: asdict(getattr(config, key)) for key in ("sample_conf", "beam_conf")}
+        conf |= {"scorers_conf": config.scorers_conf} if config.scorers_conf else {}
+        conf |= {} if config.precision == "fp32" else {"precision": config.precision}
+        if self.experiment.tunes_reranking:
+            tuned = Reranking(Reranker(self.experiment), self.experiment.test_sets[0])
+            tuned.require(editable=[CAPTIONS_FILE])
+            conf["rerank_conf"] = formats.load("ranked", tuned.folder / RERANK_FILE)["weights"]
+        return conf
+
+
+@dataclass(frozen=True)
+class Sharing(WholeResult):
+    name, stage = "share", 13
+    experiment: Experiment
+
+    @cached_property
+    def stamp(self) -> Stamp:
+        packing = Packing(self.experiment)
+        packing.require()
+        return Stamp(
+            self.experiment.folder, self.name, digest(packing.stamp.key, self._readme), (_HUB_MODEL, _HUB_CARD)
+        )
+
+    def write(self, device: str) -> None:
+        copy_file(self.folder / PACKED_FILE, self.folder / _HUB_MODEL)
+        write_text(self.folder / _HUB_CARD, self._readme)
+
+    @cached_property
+    def _readme(self) -> str:
+        """The model card."""
+        experiment, reranker = self.experiment, Reranker(self.experiment)
+        scores: dict[str, Record | None] = dict.fromkeys(experiment.scored_sets)
+        for name in scores:
+            with suppress(AacError):  # the card then says that the set was not scored
+                scores[name] = Scoring(reranker, name).read()
+        cards = [parse_card(*read(CARD_FILE)) for read in readers(self.folder / PACKED_FILE)]
+        title = heading(experiment.compare_with_paper)
+        return hub_readme(experiment.tag, cards, scores, title, describe_models(reranker))
+
+
+def check_submission(experiment: Experiment, names: Sequence[str]) -> list[Experiment]:
+    """The systems, from `TAG` or `TAG/INFERENCE_TAG`. By default it is this run. Raises before anything is decoded."""
+    if not experiment.submission_set or not (experiment.workspace.data(experiment.submission_set) / "wav.scp").exists():
+        raise AacError(
+            f"there is no set to submit: data/{experiment.submission_set or '<--submission_set>'} is missing. "
+            "For Clotho, add the test split to the corpus and run stage 2 again"
+        )
+    if len(names) > MAX_SYSTEMS:
+        raise AacError(f"--submission_tags takes up to {MAX_SYSTEMS} systems, not {' '.join(names)}")
+    if not re.fullmatch(r"[\w-]+", experiment.submission_label):
+        raise AacError("--submission_label must be like Lastname_Institute_task6")
+    for path in filter(None, (experiment.submission_template, experiment.submission_report)):
+        if not Path(path).is_file():
+            raise AacError(f"{path}: no such file")
+    systems = [_find_system(experiment, name) for name in names] or [experiment]
+    if len(set(map(system_name, systems))) < len(systems):
+        raise AacError(f"--submission_tags names a system twice: {', '.join(map(system_name, systems))}")
+    for system in systems:
+        Scoring(Reranker(system), system.test_sets[0]).read()
+    return systems
+
+
+def system_name(system: Experiment) -> str:
+    return f"{system.tag}/{system.inference_tag}"
+
+
+def describe_systems(systems: Sequence[Experiment]) -> Iterator[str]:
+    """What goes in, and what else could."""
+    for number, system in enumerate(systems, 1):
+        others = [f"{system.tag}/{name}" for name in _scored_decodings(system.folder) if name != system.inference_tag]
+        also = f". Also scored: {', '.join(others)}; --submission_tags can name those" if others else ""
+        yield f"System {number}: {system_name(system)} (method {system.inference.method}){also}"
+
+
+def _find_system(experiment: Experiment, name: str) -> Experiment:
+    """A tag alone has the decoding of its last run, which for this run's tag is this one."""
+    tag, _, decoding = name.partition("/")
+    folder = experiment.folder.parent / tag
+    if not (folder / PLAN_FILE).exists():
+        raise AacError(f"{folder}: no such experiment")
+    system = experiment if tag == experiment.tag else Experiment.load(folder / PLAN_FILE)
+    if decoding not in ("", system.inference_tag):
+        if not (plan := folder / "decode" / decoding / PLAN_FILE).exists():
+            known = ", ".join(_scored_decodings(folder)) or "none"
+            raise AacError(f"{plan.parent}: no such scored decoding; run its stage 12 first. There are: {known}")
+        system = Experiment.load(plan)
+    return replace(system, workdir=experiment.workdir)  # the folder may have been moved since
+
+
+def _scored_decodings(folder: Path) -> list[str]:
+    return sorted(plan.parent.name for plan in folder.glob(f"decode/*/{PLAN_FILE}"))
+
+
+def submit(experiment: Experiment, tags: Sequence[str]) -> Path:
+    name, template, report = experiment.submission_set, experiment.submission_template, experiment.submission_report
+    systems = [_submitted_system(system, name) for system in check_submission(experiment, tags)]
+    names = [clip.name for clip in read_data_dir(experiment.workspace.data(name))]
+    path = experiment.folder / "submission.zip"
+    meta = read_yaml(Path(template)) if template else None
+    with Stamp(experiment.folder, "submission", "", (path.name,)).rewriting():
+        write_submission(path, experiment.submission_label, systems, names, meta, Path(report) if report else None)
+    if not template:
+        logger.warning("The meta files hold only what we know. Give this year's template as --submission_template")
+    if not report:
+        logger.warning("The package has no technical report. Give the PDF as --submission_report")
+    return path
+
+
+def _submitted_system(experiment: Experiment, name: str) -> System:
+    reranker = Reranker(experiment)
+    Reranking(reranker, name).require(editable=[CAPTIONS_FILE])
+    learnable, frozen = _count_parameters(reranker.source)
+    scores = Scoring(reranker, experiment.test_sets[0]).read()
+    return System(system_name(experiment), experiment.decode_dir(name) / CAPTIONS_FILE, scores, learnable, frozen)
+
+
+def _count_parameters(source: ModelSource) -> tuple[int, int]:
+    """The learnable and the frozen. A frozen encoder or language model that members share counts once."""
+    experiments = [as_trained(model.experiment) for model in source.models for _ in model.members]
+    learnable, frozen = 0, dict[str, int]()
+    for member, experiment in zip(source.load(), experiments, strict=True):
+        learnable += sum(parameter.numel() for parameter in member.model.parameters() if parameter.requires_grad)
+        base = sum(parameter.numel() for parameter in member.model.parameters() if not parameter.requires_grad)
+        frozen[str(member.card.architecture.decoder_conf.get("pretrained"))] = base
+        if all(phase.config.freeze_encoder for phase in experiment.phases):
+            frozen[member.card.encoder.digest] = member.card.encoder.parameters
+        else:
+            learnable += member.card.encoder.parameters
+    return learnable, sum(frozen.values())
