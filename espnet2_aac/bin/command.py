@@ -57,6 +57,7 @@ class _Formatter(logging.Formatter):
     """Formats a log record as its bare message, with "Warning: " before a warning."""
 
     def format(self, record: logging.LogRecord) -> str:
+        """Return the record's message, with "Warning: " before it if it is a warning or worse."""
         return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 

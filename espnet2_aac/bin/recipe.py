@@ -106,6 +106,7 @@ def step(
     work_file = experiment.folder / "plans" / f"{plan.stem}.{name}.json"
 
     def run_jobs(work: Work, locks: list[int]) -> None:
+        """List the work in a file, and start the jobs that do it through the launcher."""
         formats.save_lines("work", work_file, [{"step": name, "sets": sets, "work": work}])
         is_training = any(phase.name == name for phase in experiment.phases)
         print(f"  {name.replace('_', ' ')}" + (f" (log: {log})" if is_training else ""), file=sys.stderr, flush=True)

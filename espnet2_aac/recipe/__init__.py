@@ -1,1 +1,1 @@
-"""The steps of `aac.sh`: each says whether it has work left, and does it."""
+"""Implements the steps of `aac.sh`. Each step finds out whether it has work left, and does that work."""

@@ -74,7 +74,7 @@ def variant_of(experiment: Experiment, model: str, decoding: str) -> Experiment:
 
 
 def _changed(experiment: Experiment, changes: Conf) -> Experiment:
-    """Lay `changes` over the config of each of an experiment's phases."""
+    """Return the experiment with `changes` laid over the config of each of its phases."""
     configs = {phase.name: merge(phase.config.to_conf(), changes) for phase in experiment.phases}
     checked: Conf = {name: TrainConfig.from_conf(conf, "--other_encoder_args") for name, conf in configs.items()}
     return replace(experiment, **checked)
@@ -89,11 +89,13 @@ class Ablation(WholeResult):
 
     @cached_property
     def stamp(self) -> Stamp:
+        """The stamp of the table and plot, whose key covers every row's scores."""
         scored, not_run = self._rows
         key = digest({name: scoring.read() for name, scoring in scored.items()}, not_run)
         return Stamp(self.experiment.folder, self.name, key, (_TABLE_FILE, _PLOT_FILE))
 
     def write(self, device: str) -> None:
+        """Write ABLATION.md, which compares the rows that have been run, and the plot of their differences."""
         from espnet2_aac.reports.compare import compare
         from espnet2_aac.reports.plots import write_plot
 

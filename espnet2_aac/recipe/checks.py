@@ -43,24 +43,29 @@ class DataReview(WholeResult):
 
     @cached_property
     def stamp(self) -> Stamp:
+        """The stamp of the stored remarks, whose key covers them and the leaks."""
         return Stamp(self.experiment.folder, self.name, digest(self._leaks, self._remarks), (_NOTES_FILE,))
 
     def begin(self) -> list[Piece]:
+        """Do the whole review at once, since it is too little for a job."""
         self.make([], "cpu")  # too little for a job
         return []
 
     def write(self, device: str) -> None:
+        """Warn of each leak, and store the remarks on the training audio."""
         for leak in self._leaks:
             logger.warning("%s", leak)
         write_text(self.folder / _NOTES_FILE, "".join(f"{remark}\n" for remark in self._remarks))
 
     @cached_property
     def _remarks(self) -> list[str]:
+        """The remarks that stage 3 made on the audio of the training sets."""
         dumps = map(self.experiment.workspace.recorded, self.experiment.training_sets)
         return [remark for dump in dumps for remark in remarks_on(dump)]
 
     @cached_property
     def _leaks(self) -> list[str]:
+        """A sentence for each validation or test set that shares clips with a set that trains or chooses the model."""
         experiment, workspace = self.experiment, self.experiment.workspace
         trained = [workspace.seen_set(name, "training") for name in experiment.training_sets]
         chosen = workspace.seen_set(experiment.valid_set, "validation")
@@ -147,17 +152,24 @@ def check_captions(experiment: Experiment, set_name: str, captions: Iterable[tup
 
 
 def require_current_left_out(experiment: Experiment) -> None:
+    """Raise if the experiment's list of left-out clips was made for other settings or data."""
     if (experiment.folder / LEFT_OUT_FILE).exists():
         ModelCheck(experiment).require()
 
 
 @dataclass(frozen=True)
 class ModelCheck(WholeResult):
+    """Checks, before any features are dumped, that the clips and captions fit the model.
+
+    Pre-training clips that do not fit are listed in `left_out.tsv`. Any other such clip is an error.
+    """
+
     name, stage = "model_check", 4
     experiment: Experiment
 
     @cached_property
     def stamp(self) -> Stamp:
+        """The stamp of a passed check, whose key covers the model's shape, the clips' lengths and the captions."""
         workspace, sets = self.experiment.workspace, self.experiment.recorded_sets
         lengths = [clip.samples for name in sets for clip in workspace.recorded(name).clips.values()]
         usual = ("decoder", "bart"), ("fusion", None)  # the paper's choices are left out of the key
@@ -170,6 +182,7 @@ class ModelCheck(WholeResult):
         return Stamp(self.experiment.folder, self.name, digest(value, tolerant), (), (LEFT_OUT_FILE,))
 
     def write(self, device: str) -> None:
+        """Try the captions and the longest and shortest clips on the model, and list the clips that are left out."""
         experiment, workspace = self.experiment, self.experiment.workspace
         for name, captions in self._captions().items():
             check_captions(experiment, name, ((key, text) for key, texts in captions.items() for text in texts))
@@ -198,7 +211,7 @@ class ModelCheck(WholeResult):
             logger.warning("%d clips of %s cannot be used, and are left out. %s lists them", count, name, path)
 
     def _check_feature_shapes(self, misfit: Callable[[Audio], str]) -> None:
-        """Unlike an encoder's output, a user's matrices may differ between sets, or not fill their last step."""
+        """Raise if a user's extracted features have the wrong width, or do not fill their last time step."""
         workspace = self.experiment.workspace
         card = workspace.encoder.card
         for name in self.experiment.recorded_sets:
@@ -208,7 +221,10 @@ class ModelCheck(WholeResult):
                     raise AacError(f"data/{name}: {_described(clip, misfit(clip))}")
 
     def _unusable_clips(self, name: str, short: Audio, long: Audio, misfit: Callable[[Audio], str]) -> dict[str, str]:
-        """`short` and `long` fit. Beyond each, bisection finds the first clip that does not."""
+        """Return, by clip id, why each unusable clip of a pre-training set is left out. Raise if they are too many.
+
+        The clips `short` and `long` are known to fit. Beyond each, bisection finds the first clip that does not.
+        """
         dump = self.experiment.workspace.recorded(name)
         clips, causes = sorted(dump.clips.values(), key=lambda clip: clip.samples), dump.problems
         longer = [clip for clip in clips if clip.samples > long.samples]
@@ -222,7 +238,7 @@ class ModelCheck(WholeResult):
         return causes
 
     def _fit_test(self, device: str) -> Callable[[Audio], str]:
-        """A function that sends a clip through the whole model, and says why it does not fit, if it does not."""
+        """Return a function that sends a clip through an untrained model, and says why it does not fit."""
         import torch
 
         from espnet2_aac.encoders.base import extract_features, pad
@@ -237,6 +253,7 @@ class ModelCheck(WholeResult):
         @cache
         @torch.no_grad()
         def misfit(clip: Audio) -> str:
+            """Say why the model cannot take this clip, or return an empty text if it can."""
             if clip.sample_rate != NO_AUDIO and clip.samples / clip.sample_rate > _SURELY_TOO_LONG * max_seconds + 1:
                 way_out = "Cut the clip, or train with a higher max_steps or downsample_stride in model_conf"
                 return f"too long: the model takes about {max_seconds:.1f} s. {way_out}"
@@ -251,9 +268,11 @@ class ModelCheck(WholeResult):
         return misfit
 
     def _captions(self) -> dict[str, dict[str, tuple[str, ...]]]:
+        """Return the captions of the training and validation sets, by set and clip id."""
         sets = [*self.experiment.training_sets, self.experiment.valid_set]
         return {name: self.experiment.workspace.captions(name) for name in sets}
 
 
 def _described(clip: Audio, cause: str) -> str:
+    """Word a problem with a clip for a message, with the clip's id, path and length."""
     return f"clip {clip.id} ({clip.path}, {clip.length}): {cause}"

@@ -1,4 +1,4 @@
-"""Stage 10: n-best lists, by nucleus sampling or beam search."""
+"""Makes each clip's n-best list of candidate captions in stage 10, by nucleus sampling or beam search."""
 
 import glob
 import itertools
@@ -26,7 +26,7 @@ _FIELDS = ("id", "candidates", "audio_embedding")
 
 
 def formatted_for_decoding(experiment: Experiment, *sets: str) -> list[Result]:
-    """Stage 3 at each model's own rate. Nothing is left to do if that is the config's."""
+    """List the audio dumps that decoding needs, at the sample rate of each model. Stage 3 may have made them."""
     cards = ModelSource(experiment).cards
     rates = {card.encoder.sample_rate for card in cards}
     if all(rates):  # a model may have taken weights from one that heard its clips at another rate
@@ -36,6 +36,10 @@ def formatted_for_decoding(experiment: Experiment, *sets: str) -> list[Result]:
 
 
 def decodings(experiment: Experiment, *sets: str) -> list[Result]:
+    """List the results of stage 10 for these sets, or by default for all that the experiment decodes.
+
+    A model that cannot be reranked as the config asks is refused here, before any decoding.
+    """
     source = ModelSource(experiment)
     if experiment.inference.uses_embedder:
         reranking_embedders(source.members, experiment.inference.embedder)
@@ -43,6 +47,8 @@ def decodings(experiment: Experiment, *sets: str) -> list[Result]:
 
 
 class Decoding(ShardedResult[Audio]):
+    """The n-best lists of one set, which stage 10 makes in shards."""
+
     name, stage = "nbest", 10
     fields = frozenset(_FIELDS)
 
@@ -57,7 +63,7 @@ class Decoding(ShardedResult[Audio]):
         return {key: parse_nbest(record) for key, record in self.require().items()}
 
     def read_shard(self, path: Path) -> list[Record]:
-        """Count a shard that has lost lines as missing, since other batches would round otherwise."""
+        """Read a shard's records, or return none if it has lost lines, since other batches would round otherwise."""
         records = super().read_shard(path)
         return records if digest([record["key"] for record in records]) == path.stem else []
 
@@ -75,21 +81,24 @@ class Decoding(ShardedResult[Audio]):
 
     @cached_property
     def digest(self) -> str:
-        """Of the finished lists."""
+        """A digest that identifies the set's n-best lists. Raises if any is missing."""
         self.require()
         groups = itertools.batched(self.items.values(), self.shard_size)
         return digest([digest(self.identify(group)) for group in groups])
 
     def list_items(self) -> list[Audio]:
+        """List the set's clips, the longest first."""
         return longest_first(self.audio)
 
     def identify(self, items: Sequence[Audio]) -> object:
+        """Return all that these clips' lists depend on: the model, the search's settings and the audio."""
         config = self._config
         settings = config.method, config.search_conf, config.seed, config.clips_at_once("cpu")
         rounding = () if config.precision == "fp32" else (config.precision,)
         return self._source.digest, settings, [(clip.id, clip.digest) for clip in items], *rounding
 
     def compute(self, items: Sequence[Audio], payload: Path, device: str) -> list[Record]:
+        """Search for each clip's candidate captions, and return a record of them for each clip."""
         import torch
 
         pipeline, records = self._source.pipeline(device), []
@@ -109,11 +118,12 @@ class Decoding(ShardedResult[Audio]):
         return records
 
     def tables(self) -> dict[str, str]:
+        """Return the text of `nbest.jsonl`, which lists every clip's candidates for other tools."""
         records = ({key: record[key] for key in _FIELDS} for _, record in sorted(self.records.items()))
         return {NBEST_FILE: "".join(formats.to_line("nbest", record) for record in records)}
 
     def _features(self, member: TrainedModel, items: Sequence[Audio], device: str) -> Iterator[Matrix]:
-        """From the lossless dump of this very encoder if there is one. Running the encoder gives the same."""
+        """Yield each clip's encoder features, from a lossless dump if there is one, or else by running the encoder."""
         card, precision = member.card.encoder, self._config.precision
         for workspace in (model.experiment.workspace for model in self._source.models):
             is_same_encoder = workspace.encoder.is_current() and workspace.encoder.card.digest == card.digest

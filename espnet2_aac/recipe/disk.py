@@ -1,4 +1,4 @@
-"""How much disk the rest of an experiment needs."""
+"""Estimates how much disk space the rest of an experiment needs."""
 
 import shutil
 from collections import Counter, defaultdict
@@ -26,7 +26,7 @@ _COPIES_OF_THE_WEIGHTS = 13
 
 
 def measure_sets(experiment: Experiment) -> SetSizes:
-    """From a sample of each data directory that is there already."""
+    """Return each existing set's number of clips and their mean seconds, measured on about 50 of its clips."""
     sizes = dict[str, tuple[int, float]]()
     for name in () if experiment.pretrain.extracted else experiment.recorded_sets:
         with suppress(AacError):  # stage 2 has yet to write or to mend it
@@ -40,7 +40,10 @@ def measure_sets(experiment: Experiment) -> SetSizes:
 
 
 def needed_bytes(experiment: Experiment, sets: SetSizes, parameters: int) -> dict[Path, float]:
-    """What each folder has yet to take. Shards that other settings made free no space, so they do not count."""
+    """Estimate how many more bytes the experiment will write to its own folder and to each folder of dumps.
+
+    Shards that other settings made free no space, so they do not count.
+    """
     needs, config = defaultdict[Path, float](float), experiment.pretrain
     needs[experiment.folder] = max(0, 4 * parameters * _COPIES_OF_THE_WEIGHTS - _size(experiment.folder))
     is_dumped, dump = experiment.trains and config.feats_type == "dumped", experiment.workspace.root / "dump"
@@ -64,7 +67,7 @@ def needed_bytes(experiment: Experiment, sets: SetSizes, parameters: int) -> dic
 
 
 def disk_problems(needs: Mapping[Path, float], downloads: Mapping[Path, float]) -> list[str]:
-    """One for each file system that is too small."""
+    """Return a message for each file system that has too little free space for these bytes, given by folder."""
     missing, example = Counter[int](), dict[int, Path]()
     for folder, size in [*needs.items(), *downloads.items()]:
         existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
@@ -89,6 +92,7 @@ def _share_left(get_dump: Callable[[], ShardedResult[Any]]) -> float:
 
 
 def _size(folder: Path) -> int:
+    """Return the total bytes of everything below a folder."""
     size = 0
     for path in folder.rglob("*"):
         with suppress(FileNotFoundError):  # another run may be writing here

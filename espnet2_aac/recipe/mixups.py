@@ -1,4 +1,4 @@
-"""Stage 6: the captions of the mix-ups, from the published file, from an LLM, or joined by rule."""
+"""Gets the mix-ups' captions in stage 6: from the published file, from an LLM, or by joining two with a rule."""
 
 import itertools
 import logging
@@ -35,7 +35,7 @@ _SEED = 0
 
 
 def mixup_sets(experiment: Experiment) -> list[str]:
-    """The name of its finished set of mix-ups, if it has one."""
+    """List the name of the experiment's set of mix-ups, if it uses one. Raises if stage 6 has not made it."""
     if not experiment.has_mixups:
         return []
     mixups = Mixups(experiment)
@@ -45,21 +45,27 @@ def mixup_sets(experiment: Experiment) -> list[str]:
 
 @dataclass(frozen=True)
 class Mixups(WholeResult):
-    """A source's first set lies in `data/mixup_<source>`, and one of other settings in `mixup_<source>-<hash>`."""
+    """The data directory of an experiment's mix-ups, which are pairs of training clips with one caption each.
+
+    A source's first set lies in `data/mixup_<source>`, and one of other settings in `mixup_<source>-<hash>`.
+    """
 
     name, stage = "mixups", 6
     experiment: Experiment
 
     @property
     def lock(self) -> Path:
+        """The file to lock, which all sets of one source share, since the first of them takes the plain name."""
         return self._first_folder / f".{self.name}.lock"
 
     @property
     def _first_folder(self) -> Path:
+        """The folder `data/mixup_<source>`, which holds the first set that was made from this source."""
         return self.experiment.workspace.data(f"mixup_{self.experiment.mixup_source}")
 
     @cached_property
     def stamp(self) -> Stamp:
+        """The stamp of the set, whose key covers the training clips, the captions' source and the fluency filter."""
         experiment = self.experiment
         if experiment.pretrain.extracted:
             raise AacError(NO_AUDIO_TO_MIX)
@@ -77,6 +83,7 @@ class Mixups(WholeResult):
         return stamp
 
     def write(self, device: str) -> None:
+        """Get the mix-ups from their source, check that their captions fit the model, and write the data directory."""
         if self.experiment.mixup_source == "published":
             mixups, notes = self._published(device)
         else:
@@ -88,29 +95,34 @@ class Mixups(WholeResult):
         logger.info("%s: %d mix-ups. %s", self.folder, len(mixups), " ".join(notes))
 
     def _stamp_for(self, key: str) -> Stamp:
+        """Return the stamp for this key: in the source's first folder if that is free, or else in a hashed one."""
         first = Stamp(self._first_folder, self.name, key, (MIXUPS_FILE, "captions"), ("notes", "source_set"))
         hashed = replace(first, folder=first.folder.with_name(f"{first.folder.name}-{key[:8]}"))
         return first if not hashed.folder.exists() and first.stored_key() in (None, key) else hashed
 
     @property
     def _detector(self) -> str | None:
+        """The fluency detector that filters the mix-ups' captions, or None if they are not filtered."""
         filtered = self.experiment.mixup_fluency and self.experiment.mixup_source != "rule"
         return self.experiment.inference.fluency_detector if filtered else None
 
     def _replies_file(self, llm: LlmSettings) -> Path:
-        """One for each model and prompt, so that no experiment is given another's captions."""
+        """Return the file of the LLM's replies. Each model and prompt has its own, so they are never mixed up."""
         return self._first_folder / f"replies-{digest(llm.model, llm.prompt)[:8]}.jsonl"
 
     def _clips(self) -> list[Clip]:
+        """Return the clips of the training set, from which the pairs are drawn."""
         return self.experiment.workspace.clips(self.experiment.train_set)
 
     def _by_rule(self) -> tuple[list[Mixup], list[str]]:
+        """Draw pairs of clips and join their captions by a rule. Return the mix-ups, and notes for the results."""
         pairs = Pairs(self._clips(), _SEED)
         pairs.require(self.experiment.mixup_count, f"--mixup_count, for {self.experiment.train_set}")
         notes = ["The mix-ups' captions are joined by a rule, not written by an LLM."]
         return join_by_rule(pairs, self.experiment.mixup_count), notes
 
     def _published(self, device: str) -> tuple[list[Mixup], list[str]]:
+        """Read the paper's mix-ups and drop the disfluent ones. Return the rest, and notes for the results."""
         mixups, left_out = read_published(locate_published(self.experiment.mixup_file), self._clips())
         notes = [f"{count:,} published mix-ups are left out: they {reason}." for reason, count in left_out.items()]
         mixups = mixups[: self.experiment.mixup_count]
@@ -124,6 +136,7 @@ class Mixups(WholeResult):
         return mixups, notes
 
     def _from_llm(self, llm: LlmSettings) -> tuple[list[Mixup], list[str]]:
+        """Have an LLM caption pairs of clips. Return the mix-ups, and notes for the results."""
         from espnet2_aac.mixup.generate import generate_mixups, summary
 
         experiment = self.experiment

@@ -1,4 +1,4 @@
-"""The model that stages 10 to 14 use: the trained one, one of its checkpoints, one from elsewhere, or an ensemble."""
+"""Finds the model that stages 10 to 14 use: the trained one, a checkpoint, one from elsewhere, or an ensemble."""
 
 import tempfile
 from dataclasses import dataclass, field, replace
@@ -42,6 +42,7 @@ class Import(WholeResult):
 
     @cached_property
     def stamp(self) -> Stamp:
+        """The stamp of the copy, whose key and folder come from the bytes of the original."""
         source = locate_model(self.experiment.inference_aac_model)
         is_ensemble = source.name != RELEASE_FILES[1] and len(readers(source)) > 1
         files = (PACKED_FILE,) if is_ensemble else (WEIGHTS_FILE, CARD_FILE, ENCODER_FILE, TOKENIZER_FILE)
@@ -59,12 +60,15 @@ class Import(WholeResult):
         return self.experiment.folder / f".{self.name}.lock"
 
     def is_current(self) -> bool:
+        """Tell whether the copy is whole, and the link `imported` leads to it."""
         return super().is_current() and self.folder.with_name(IMPORT_LINK).resolve() == self.folder.resolve()
 
     def begin(self) -> list[Piece]:
+        """Return the one piece of work, or none if the copy is whole and only the link has to change."""
         return [] if self.stamp.is_current() else super().begin()
 
     def write(self, device: str) -> None:
+        """Load the given model, and save it in the copy's folder."""
         from espnet2_aac.model_io.load import load_members
         from espnet2_aac.model_io.pack import pack, save_folder
 
@@ -153,25 +157,29 @@ class ModelSource:
 
     @cached_property
     def digest(self) -> str:
-        """Changes when the weights do. Raises if there are none yet."""
+        """A digest of all members' weights. Raises if there are none yet."""
         digests = [model.digest for model in self.models]
         return digest(digests) if len(digests) > 1 else digests[0]
 
     @cached_property
     def members(self) -> list[Member]:
+        """The name, card and tokenizer of each member. Raises if they cannot decode together."""
         require_fit(members := [member for model in self.models for member in model.members])
         return members
 
     @property
     def cards(self) -> list[ModelCard]:
+        """The model card of each member."""
         return [member.card for member in self.members]
 
     def pipeline(self, device: str) -> Pipeline:
+        """Return the pipeline that decodes and reranks with these models on a device. It is built once a device."""
         if device not in self._pipelines:
             self._pipelines[device] = Pipeline(self.cards, self.load, self.experiment.inference, device)
         return self._pipelines[device]
 
     def load(self) -> list[TrainedModel]:
+        """Load each member with its weights."""
         from espnet2_aac.model_io.load import load_members
 
         # Their names came from the user's configs.

@@ -1,4 +1,4 @@
-"""Stage 1: fetch every pretrained model, and report at once all that a later stage would fail on."""
+"""Fetches every pretrained model in stage 1, and reports at once all that a later stage would fail on."""
 
 import logging
 from collections import Counter
@@ -38,24 +38,33 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Check:
+    """A check that raises an `AacError` if it fails, with the downloads that it needs."""
+
     run: Callable[[], object]
     assets: Callable[[], Sequence[Asset]] = list  # it runs only once these are here
 
 
 @dataclass(frozen=True)
 class _Download:
+    """A missing download that a check waits for, with its size in bytes."""
+
     check: str
     asset: Asset
     size: int
 
 
 class Preflight:
+    """Checks that an experiment can run, given a survey of its corpora and the problem with its GPUs, if any."""
+
     def __init__(self, experiment: Experiment, corpora: Survey, gpu_problem: str | None) -> None:
         self._experiment, self._corpora, self._gpu_problem = experiment, corpora, gpu_problem
         self._parameters = 0
 
     def run(self) -> None:
-        """Nothing large is downloaded while anything is known to be missing."""
+        """Run every check, fetch the models that they need, and raise one error that lists all problems.
+
+        Nothing large is downloaded while anything is known to be missing.
+        """
         experiment = self._experiment
         checks = {} if self._stamp().is_current() and self._models_are_here() else self._checks()
         problems = [f"Corpus: {problem}" for problem in self._corpora.problems]
@@ -76,15 +85,18 @@ class Preflight:
         self._stamp().write()  # anew, since the detector may have been fetched
 
     def _stamp(self) -> Stamp:
+        """Return the stamp that records that these settings have passed the checks, so that a rerun can skip them."""
         value = digest(signature(asdict(self._experiment) | {"workdir": None}), detector_path().exists())
         return Stamp(self._experiment.folder, "setup", value)
 
     def _models_are_here(self) -> bool:
+        """Tell whether the experiment's encoder, or the model that it imports, is still in the work folder."""
         if self._experiment.trains:
             return self._experiment.workspace.encoder.is_current()
         return self._experiment.imports and (self._experiment.folder / IMPORT_LINK).exists()
 
     def _disk_problems(self, downloads: Sequence[_Download]) -> list[str]:
+        """Return a message for each disk that is too small for the downloads, dumps and checkpoints."""
         experiment = self._experiment
         sizes = Counter({Path(experiment.workdir, "downloads"): self._corpora.download_bytes})
         for download in {d.asset.name: d for d in sorted(downloads, key=lambda d: d.size)}.values():
@@ -93,6 +105,7 @@ class Preflight:
         return disk_problems(needed_bytes(experiment, sets, self._parameters), sizes)
 
     def _checks(self) -> dict[str, _Check]:
+        """Return the checks that this experiment's settings call for, by the label that a problem is reported under."""
         experiment, workspace, checks = self._experiment, self._experiment.workspace, {}
         inference, source = experiment.inference, experiment.has_mixups and experiment.mixup_source
         if experiment.trains:
@@ -131,12 +144,14 @@ class Preflight:
         return checks
 
     def _training_assets(self) -> list[Asset]:
+        """List the downloads that the decoder and the loss terms need."""
         terms = [term for phase in self._experiment.phases for term in phase.config.loss_terms]
         decoder = self._experiment.workspace.decoder
         assets = decoder.assets() if decoder else []
         return assets + [asset for term in terms for asset in LOSSES.assets(term.name, term.conf)]
 
     def _start_assets(self) -> list[Asset]:
+        """List the downloads that loading `--pretrained_model` needs: that model, and the config's pretrained parts."""
         parts = self._experiment.workspace.parts
         return [
             model_asset(self._experiment.pretrained_model),
@@ -144,7 +159,7 @@ class Preflight:
         ]
 
     def _reranking_embedders(self) -> list[EmbedderCard]:
-        """The distinct ones."""
+        """Return the cards of the distinct text embedders that reranking will use."""
         experiment, part = self._experiment, self._experiment.workspace.embedder
         if experiment.trains:
             return [reranking_embedder(part.card if part else None, experiment.inference.embedder)]
@@ -154,7 +169,7 @@ class Preflight:
         return list({digest(card): card for card in cards}.values())
 
     def _reranking_assets(self) -> list[Asset]:
-        """Which embedder a model names is known only once the model is here."""
+        """List the downloads that reranking needs: first the model that names the embedders, and then those."""
         experiment, part = self._experiment, self._experiment.workspace.embedder
         first = _part_check(part).assets() if part and experiment.trains else []
         first = [model_asset(experiment.inference_aac_model)] if experiment.imports else first
@@ -164,7 +179,10 @@ class Preflight:
         return [asset for card in cards for asset in EMBEDDERS.assets(card.name, card.conf, 1)]
 
     def _check_training(self) -> None:
-        """Builds the model, with stand-ins for the sizes of pretrained parts, which may not be here yet."""
+        """Build the model and each phase's optimizer, losses and augmentations, so that bad settings raise now.
+
+        The sizes of pretrained parts are stand-ins, since those may not be here yet.
+        """
         import torch
 
         from espnet2_aac.encoders.base import takes_augment
@@ -184,23 +202,27 @@ class Preflight:
             build_augmenter(config, is_raw, is_raw and takes_augment(ENCODERS.get_class(config.encoder)))
 
     def _check_start(self) -> None:
+        """Raise unless `--pretrained_model` loads and fits the training config."""
         from espnet2_aac.train.starting_weights import load_start
 
         experiment = self._experiment
         load_start(experiment.pretrained_model, experiment.workspace, experiment.phases[0].config)
 
     def _check_reranking(self) -> None:
+        """Raise unless each embedder for reranking loads, and gives vectors of the size that the model expects."""
         for card in self._reranking_embedders():
             if (size := load_embedder(card, "cpu", "fp32")(["a sound"]).shape[1]) != card.size:
                 raise AacError(f"its vectors have {size} values, but the model's audio embeddings have {card.size}")
 
     def _check_llm(self) -> None:
+        """Raise if the LLM has no API key, unless it has been asked for mix-ups here before."""
         from espnet2_aac.mixup.chat import api_key
 
         if not self._experiment.workspace.data("mixup_llm").exists():
             api_key()
 
     def _check_metrics(self, fetch: bool) -> None:
+        """Raise if a metric that was asked for cannot be computed, or warn of the default ones that cannot."""
         wanted = self._experiment.metrics
         if fetch and {"fense", "fer", "spider_fl"} & catalog.obstacles().keys() & set(wanted or catalog.LABELS):
             with suppress(AacError):  # what stays missing is reported just below
@@ -211,7 +233,7 @@ class Preflight:
 
 
 def _conflicts(experiment: Experiment) -> Iterator[str]:
-    """Settings that are each right, but not together."""
+    """Yield a message for each pair of settings that are each valid, but do not work together."""
     model, inference = experiment.pretrain, experiment.inference
     if not experiment.ngpu and any(phase.config.trainer.use_amp for phase in experiment.phases):
         yield "Training config: use_amp needs a GPU, but --ngpu is 0"
@@ -224,6 +246,7 @@ def _conflicts(experiment: Experiment) -> Iterator[str]:
 
 
 def _part_check(part: Part) -> _Check:
+    """Return the check that a pretrained part, such as the encoder, can be built and recorded."""
     return _Check(partial(_make, part), lambda: [] if part.is_current() else part.assets())
 
 
@@ -258,7 +281,7 @@ def _make(result: Result) -> None:
 
 
 def _run_checks(checks: dict[str, _Check], fetched: Collection[tuple[str, str]]) -> tuple[list[str], list[_Download]]:
-    """The distinct problems, and the downloads that the other checks wait for."""
+    """Run each check whose downloads are here. Return the distinct problems, and the downloads that are missing."""
     problems: dict[str, str] = {}
     downloads: list[_Download] = []
     for name, check in checks.items():
@@ -275,6 +298,7 @@ def _run_checks(checks: dict[str, _Check], fetched: Collection[tuple[str, str]])
 
 
 def _raise_if_any(problems: Sequence[str]) -> None:
+    """Raise one error with a numbered list of the problems, if there are any."""
     if problems:
         items = (f"{number}. {problem}".replace("\n", "\n   ") for number, problem in enumerate(problems, 1))
         raise AacError("\n\n".join(["the recipe cannot run yet.", *items]))

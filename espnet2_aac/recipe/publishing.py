@@ -51,11 +51,14 @@ def refuse_to_replace_input(experiment: Experiment) -> None:
 
 @dataclass(frozen=True)
 class Packing(WholeResult):
+    """The file `model.zip` of stage 13, which holds the model and its decoding settings."""
+
     name, stage = "pack", 13
     experiment: Experiment
 
     @cached_property
     def stamp(self) -> Stamp:
+        """The stamp of the zip, whose key covers the weights and the decoding settings."""
         override = self.experiment.inference.embedder
         refuse_to_replace_input(self.experiment)
         value = digest(ModelSource(self.experiment).digest, self._decoding_settings(), override)
@@ -63,6 +66,7 @@ class Packing(WholeResult):
         return Stamp(self.experiment.folder, self.name, key, (PACKED_FILE,))
 
     def write(self, device: str) -> None:
+        """Load the model or ensemble, and write it into the zip."""
         from espnet2_aac.model_io.pack import pack
 
         members, override = ModelSource(self.experiment).load(), self.experiment.inference.embedder
@@ -72,7 +76,7 @@ class Packing(WholeResult):
         pack(members, self._decoding_settings(), self.folder / PACKED_FILE)
 
     def _decoding_settings(self) -> Conf:
-        """Stage 11's settings, with tuned weights as plain ones."""
+        """Return the decoding settings to store in the zip, with tuned reranking weights as plain ones."""
         config = self.experiment.inference
         conf = {key: getattr(config, key) for key in ("method", "fluency", "seed", "rerank_conf")}
         conf |= {key: asdict(getattr(config, key)) for key in ("sample_conf", "beam_conf")}
@@ -87,11 +91,14 @@ class Packing(WholeResult):
 
 @dataclass(frozen=True)
 class Sharing(WholeResult):
+    """The folder `hub/` of stage 13, which holds the packed model and its model card, ready for `hf upload`."""
+
     name, stage = "share", 13
     experiment: Experiment
 
     @cached_property
     def stamp(self) -> Stamp:
+        """The stamp of the hub files. It lies in the experiment's folder, so that it is not uploaded."""
         packing = Packing(self.experiment)
         packing.require()
         return Stamp(
@@ -99,12 +106,13 @@ class Sharing(WholeResult):
         )
 
     def write(self, device: str) -> None:
+        """Copy the packed model into `hub/`, and write its model card there."""
         copy_file(self.folder / PACKED_FILE, self.folder / _HUB_MODEL)
         write_text(self.folder / _HUB_CARD, self._readme)
 
     @cached_property
     def _readme(self) -> str:
-        """The model card."""
+        """The text of the model card for the hub, with the scores of each set that has been scored."""
         experiment, reranker = self.experiment, Reranker(self.experiment)
         scores: dict[str, Record | None] = dict.fromkeys(experiment.scored_sets)
         for name in scores:
@@ -116,7 +124,10 @@ class Sharing(WholeResult):
 
 
 def check_submission(experiment: Experiment, names: Sequence[str]) -> list[Experiment]:
-    """The systems, from `TAG` or `TAG/INFERENCE_TAG`. By default it is this run. Raises before anything is decoded."""
+    """Check that a DCASE package can be built, and return the experiment of each system in it.
+
+    A name is `TAG` or `TAG/INFERENCE_TAG`. With no names, the only system is this run's.
+    """
     if not experiment.submission_set or not (experiment.workspace.data(experiment.submission_set) / "wav.scp").exists():
         raise AacError(
             f"there is no set to submit: data/{experiment.submission_set or '<--submission_set>'} is missing. "
@@ -138,11 +149,12 @@ def check_submission(experiment: Experiment, names: Sequence[str]) -> list[Exper
 
 
 def system_name(system: Experiment) -> str:
+    """Return the name `TAG/INFERENCE_TAG` of a submitted system."""
     return f"{system.tag}/{system.inference_tag}"
 
 
 def describe_systems(systems: Sequence[Experiment]) -> Iterator[str]:
-    """What goes in, and what else could."""
+    """Yield a line for each submitted system, which also names the other scored decodings of its experiment."""
     for number, system in enumerate(systems, 1):
         others = [f"{system.tag}/{name}" for name in _scored_decodings(system.folder) if name != system.inference_tag]
         also = f". Also scored: {', '.join(others)}; --submission_tags can name those" if others else ""
@@ -150,7 +162,7 @@ def describe_systems(systems: Sequence[Experiment]) -> Iterator[str]:
 
 
 def _find_system(experiment: Experiment, name: str) -> Experiment:
-    """A tag alone has the decoding of its last run, which for this run's tag is this one."""
+    """Return the experiment that `TAG` or `TAG/INFERENCE_TAG` names. A tag alone has its last run's decoding."""
     tag, _, decoding = name.partition("/")
     folder = experiment.folder.parent / tag
     if not (folder / PLAN_FILE).exists():
@@ -165,10 +177,12 @@ def _find_system(experiment: Experiment, name: str) -> Experiment:
 
 
 def _scored_decodings(folder: Path) -> list[str]:
+    """List the inference tags that stage 12 has scored in an experiment's folder."""
     return sorted(plan.parent.name for plan in folder.glob(f"decode/*/{PLAN_FILE}"))
 
 
 def submit(experiment: Experiment, tags: Sequence[str]) -> Path:
+    """Write the DCASE package of the systems that `tags` names, and return its path."""
     name, template, report = experiment.submission_set, experiment.submission_template, experiment.submission_report
     systems = [_submitted_system(system, name) for system in check_submission(experiment, tags)]
     names = [clip.name for clip in read_data_dir(experiment.workspace.data(name))]
@@ -184,6 +198,7 @@ def submit(experiment: Experiment, tags: Sequence[str]) -> Path:
 
 
 def _submitted_system(experiment: Experiment, name: str) -> System:
+    """Collect what the package says of one system: its captions of the set `name`, its scores and its size."""
     reranker = Reranker(experiment)
     Reranking(reranker, name).require(editable=[CAPTIONS_FILE])
     learnable, frozen = _count_parameters(reranker.source)
@@ -192,7 +207,7 @@ def _submitted_system(experiment: Experiment, name: str) -> System:
 
 
 def _count_parameters(source: ModelSource) -> tuple[int, int]:
-    """The learnable and the frozen. A frozen encoder or language model that members share counts once."""
+    """Count a system's learnable and frozen parameters. A frozen part that members share counts once."""
     experiments = [as_trained(model.experiment) for model in source.models for _ in model.members]
     learnable, frozen = 0, dict[str, int]()
     for member, experiment in zip(source.load(), experiments, strict=True):

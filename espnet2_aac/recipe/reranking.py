@@ -1,7 +1,4 @@
-"""Stage 11: from n-best lists to one caption a clip.
-
-Each scorer's values for a set's n-best lists, stored so that other weights cost nothing.
-"""
+"""Chooses one caption for each clip from its n-best list, in stage 11."""
 
 import itertools
 import logging
@@ -58,20 +55,22 @@ def scorer_identity(pipeline: Pipeline, name: str) -> object:
 
 @dataclass(frozen=True)
 class Reranker:
-    """An experiment's stored lists, through the second half of the pipeline. Its sets share the loaded models."""
+    """Scores an experiment's stored n-best lists, and tunes the reranking weights. Its sets share the loaded models."""
 
     experiment: Experiment
     _decodings: dict[str, Decoding] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def source(self) -> ModelSource:
+        """The model or ensemble that the experiment decodes with."""
         return ModelSource(self.experiment)
 
     def decoding(self, name: str) -> Decoding:
+        """Return the stored n-best lists of the set `name`, which are read only once."""
         return self._decodings.setdefault(name, Decoding(self.source, name))
 
     def scored(self, name: str, device: str) -> list[list[Hypothesis]]:
-        """The set's lists, in the order of `clips`, with every score that the settings use."""
+        """Return a set's n-best lists in the order of its clips, with every score that the settings use."""
         decoding, pipeline = self.decoding(name), self.source.pipeline(device)
         lists, clips = decoding.lists(), self.experiment.workspace.clips(name)
         candidates = [Candidates(lists[c.id].hypotheses, lists[c.id].audio_embedding, _reader(c)) for c in clips]
@@ -79,6 +78,7 @@ class Reranker:
         return with_scores([clip.hypotheses for clip in candidates], scores)
 
     def tune(self, device: str) -> Tuning:
+        """Search for the reranking weights that give the best CIDEr-D on the validation set."""
         name = self.experiment.valid_set
         lists = self.scored(name, device)
         scores = candidate_scores(lists, [clip.captions for clip in self.experiment.workspace.clips(name)])
@@ -87,7 +87,7 @@ class Reranker:
         )
 
     def settings(self) -> object:
-        """All that ranking depends on, beside the lists."""
+        """Return all that the ranking depends on, beside the n-best lists, for a key."""
         config, pipeline = self.experiment.inference, self.source.pipeline("cpu")
         if config.method == "beam":
             return None
@@ -100,7 +100,7 @@ class Reranker:
         )
 
     def tuning_inputs(self) -> object:
-        """What tuned weights depend on. Raises if the validation set is a test set, by name or by its audio."""
+        """Return what tuned weights depend on, for a key. Raise if the validation set is really a test set."""
         valid_set = self.experiment.valid_set
         dumps = [self.decoding(name).audio for name in (valid_set, *self.experiment.test_sets)]
         valid, *tests = ({clip.digest for clip in dump.clips.values()} for dump in dumps)
@@ -137,6 +137,7 @@ class Reranking(SetResult):
 
     @cached_property
     def stamp(self) -> Stamp:
+        """The stamp of the captions, whose key covers the n-best lists and the reranking settings."""
         settings, names = self.reranker.settings(), [clip.name for clip in self.clips]
         value = digest(self.reranker.decoding(self.set_name).digest, settings, names)
         return Stamp(self.folder, self.name, value, (CAPTIONS_FILE, RANKED_FILE, RERANK_FILE))
@@ -146,6 +147,7 @@ class Reranking(SetResult):
         return candidates_for([clip.name for clip in self.clips], self.folder / CAPTIONS_FILE)
 
     def write(self, device: str) -> None:
+        """Rank each clip's candidates, after tuning the weights if that is asked for, and write the three files."""
         reranker, config = self.reranker, self.reranker.experiment.inference
         tuning = reranker.tune(device) if reranker.experiment.tunes_reranking else None
         weights = tuning.weights if tuning else config.rerank_conf
@@ -165,6 +167,7 @@ def _stored_scores(pipeline: Pipeline, name: str, clips: Sequence[Candidates], d
     """Return one scorer's values for a set's lists. They are cached, so that other weights cost nothing."""
 
     def compute() -> Record:
+        """Run the scorer over every list, and return the record to cache."""
         parts = progress(list(itertools.batched(clips, _CLIPS_AT_ONCE)), name)
         return {"scorer": name, "values": [row for part in parts for row in pipeline.score(name, part)]}
 

@@ -1,7 +1,4 @@
-"""Stage 12: `scores.json` and `report.html` for a set.
-
-Stage 12: text-to-audio retrieval, where each reference caption is a query for its own clip among the set's.
-"""
+"""Scores a set's captions in stage 12, measures text-to-audio retrieval, and writes the results."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -76,10 +73,13 @@ def describe_models(reranker: Reranker, *scored_sets: str) -> list[str]:
 
 
 class Scoring(SetResult):
+    """The scores of one set's captions in `scores.json`, and the page `report.html` for listening to them."""
+
     name, stage = "scores", 12
 
     @cached_property
     def stamp(self) -> Stamp:
+        """The stamp of the scores, whose key covers the captions, references, metrics and notes."""
         experiment = self.reranker.experiment
         self._reranking.require(editable=[CAPTIONS_FILE])
         references = [(clip.captions, clip.path) for clip in self.clips]
@@ -94,7 +94,7 @@ class Scoring(SetResult):
 
     @cached_property
     def statement(self) -> list[str]:
-        """The settings that matter, or the departures from the paper, and the notes on the data."""
+        """The sentences that go with the scores: the main settings or departures from the paper, and data notes."""
         experiment, name = self.reranker.experiment, self.set_name
         found = [*describe_models(self.reranker, name), *read_data_notes(experiment)]
         seen = [source for sets in seen_by_member(self.reranker.source).values() for source in sets]
@@ -117,10 +117,12 @@ class Scoring(SetResult):
         return bool(missing and missing - catalog.obstacles().keys())
 
     def read(self) -> Record:
+        """Return the record in `scores.json`, or raise if it is missing or out of date."""
         self.require(editable=[REPORT_FILE])
         return read_scores(self.folder.absolute())
 
     def write(self, device: str) -> None:
+        """Compute the metrics, and write them with a description of the system, and the HTML report."""
         from espnet2_aac.reports.report import Output, write_report
 
         experiment, clips, folder = self.reranker.experiment, self.clips, self.folder
@@ -151,23 +153,31 @@ class Scoring(SetResult):
 
     @cached_property
     def _reranking(self) -> Reranking:
+        """The result of stage 11 that holds the captions to score."""
         return Reranking(self.reranker, self.set_name)
 
 
 def retrieval_figures(similarities: np.ndarray, relevant: Sequence[int]) -> dict[str, float]:
-    """`similarities` are (queries, clips). A tie counts against the relevant clip."""
+    """Compute recall at 1, 5 and 10, and mAP at 10, from similarities of shape (queries, clips).
+
+    `relevant` has the index of each query's clip. A tie counts against that clip.
+    """
     ranks = (similarities >= similarities[np.arange(len(relevant)), relevant][:, None]).sum(axis=1)
     recalls = {f"recall_at_{depth}": float(np.mean(ranks <= depth)) for depth in (1, 5, 10)}
     return recalls | {"map_at_10": float(np.mean((ranks <= 10) / ranks))}
 
 
 class Retrieval(SetResult):
-    """From the audio embeddings of the n-best lists, so it needs no audio."""
+    """The text-to-audio retrieval figures of one set, where each reference caption is a query for its own clip.
+
+    The audio embeddings come from the n-best lists, so no audio is read.
+    """
 
     name, stage = "retrieval", 12
 
     @cached_property
     def stamp(self) -> Stamp:
+        """The stamp of the figures, whose key covers the n-best lists, the embedder and the references."""
         source, references = self.reranker.source, [clip.captions for clip in self.clips]
         if not all(card.embedder for card in source.cards):
             raise AacError("--retrieval needs a model that was trained with an embedder")
@@ -176,6 +186,7 @@ class Retrieval(SetResult):
         return Stamp(self.folder, self.name, value, (RETRIEVAL_FILE,))
 
     def write(self, device: str) -> None:
+        """Rank the set's clips for each reference caption by cosine similarity, and store the figures."""
         clips, lists = self.clips, self.reranker.decoding(self.set_name).lists()
         queries = [normalize_caption(text) for clip in clips for text in clip.captions]
         texts = self.reranker.source.pipeline(device).embed_text(queries)
@@ -187,6 +198,7 @@ class Retrieval(SetResult):
         formats.save("retrieval", self.folder / RETRIEVAL_FILE, figures)
 
     def summary(self) -> str:
+        """Return the stored retrieval figures as one sentence."""
         self.require()
         found = formats.load("retrieval", self.folder / RETRIEVAL_FILE)
         recalls = ", ".join(f"R@{depth} {100 * found[f'recall_at_{depth}']:.1f}" for depth in (1, 5, 10))
@@ -197,6 +209,7 @@ class Retrieval(SetResult):
 
 
 def _draw_curves(experiment: Experiment) -> Path | None:
+    """Plot the training curves of the finished phases, and return the image's path, or None if there are none."""
     from espnet2_aac.reports.plots import plot_curves
 
     histories = {phase.name: s.history for phase in experiment.phases if (s := read_summary(phase.folder))}
@@ -207,6 +220,7 @@ def _draw_curves(experiment: Experiment) -> Path | None:
 
 
 def _normalized(rows: np.ndarray) -> np.ndarray:
+    """Scale each row of a matrix to unit length."""
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
 
 

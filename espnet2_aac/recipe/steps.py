@@ -1,7 +1,4 @@
-"""The steps of `aac.sh`, in its order. A step is a list of outputs that the same jobs make.
-
-Stages 3, 4, 5 and 7: which audio, features and embeddings an experiment needs.
-"""
+"""Lists the steps of `aac.sh` in their order, and runs one or tells its state."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -151,7 +148,7 @@ def statuses(experiment: Experiment, first: int, last: int) -> Iterator[tuple[st
 
 
 def log_of(name: str, experiment: Experiment, is_array: bool) -> Path:
-    """Runs that may go side by side have different logs."""
+    """Return the path of a step's log. Runs that may go side by side get different ones."""
     for phase in experiment.phases:
         if phase.name == name:
             return phase.folder / "train.log"

@@ -1,4 +1,4 @@
-"""Stages 8 and 9: a phase of training, and whether it may go on from what is there."""
+"""Runs a phase of training in stage 8 or 9, and decides whether it may resume from what is stored."""
 
 import logging
 from collections.abc import Sequence
@@ -86,11 +86,15 @@ class Training(WholeResult):
 
     @property
     def name(self) -> str:  # type: ignore[override]
+        """The phase's name: pretrain, finetune or reward."""
         return self.phase.name
 
     @cached_property
     def stamp(self) -> Stamp:
-        """Its key covers only the epochs and the starting weights, since any other change is refused here."""
+        """The stamp of the finished phase. Raises if the stored run had other settings or inputs.
+
+        Its key covers only the epochs and the starting weights, since any other change is refused.
+        """
         wanted, options = self._wanted, self.phase.config.trainer
         if (recorded := read_record(self.folder)) and not self._outdated_start():
             self._refuse_changes(recorded, wanted)
@@ -108,6 +112,7 @@ class Training(WholeResult):
 
     @cached_property
     def run(self) -> TrainingRun:
+        """The description of this phase that the trainer takes: its config, its sets and its starting model."""
         experiment, phase, workspace = self.experiment, self.phase, self.experiment.workspace
         sets = [*phase.sets, *(mixup_sets(experiment) if phase.with_mixups else ())]
         start = str(phase.start.folder) if isinstance(phase.start, Phase) else phase.start
@@ -128,6 +133,7 @@ class Training(WholeResult):
             self._refuse_changes(recorded, replace(recorded, config=self._config))
 
     def begin(self) -> list[Piece]:
+        """Set an outdated run aside, mark the phase as unfinished, and record what it is started with."""
         if start := self._outdated_start():
             self.folder.rename(kept := self.folder.with_name(f"{self.name}.from-{start[:8]}"))
             logger.info("The phase before has a new best epoch, so %s starts again; its old run is %s", self.name, kept)
@@ -142,6 +148,7 @@ class Training(WholeResult):
         return [[]]
 
     def write(self, device: str) -> None:
+        """Train the phase, from its last checkpoint if it has one."""
         from espnet2_aac.tasks.aac import AACTask
 
         AACTask.train(self.run, ngpu=self.experiment.ngpu, resume=True)
@@ -156,6 +163,7 @@ class Training(WholeResult):
             work_folder.rekey_training(self.folder, renamed, self._input_files)
 
     def finish(self) -> None:
+        """Delete the file through which the job reported its progress."""
         (self.folder / PROGRESS_FILE).unlink(missing_ok=True)
 
     def _write_train_yaml(self) -> None:
@@ -170,6 +178,7 @@ class Training(WholeResult):
 
     @property
     def _config(self) -> dict[str, object]:
+        """The phase's config and sets, in the flat form that is compared with the stored run's."""
         mixups = [f"mixup_{self.experiment.mixup_source}"] if self.phase.with_mixups else []
         return config_record(self.phase.config, [*self.phase.sets, *mixups, self.experiment.valid_set])
 
@@ -216,10 +225,11 @@ class Training(WholeResult):
 
     @property
     def _input_files(self) -> dict[str, str]:
+        """A digest of each file or folder that the trained components' settings name, by its path."""
         return {path: content for parts in self._components.values() for path, content in input_files(*parts).items()}
 
     def _outdated_start(self) -> str | None:
-        """Its digest, if the phase before has since been trained further."""
+        """Return the digest of the weights that the stored run started from, if the phase before now has others."""
         wanted, recorded = self._wanted.inputs.get("start"), read_record(self.folder)
         if recorded is None or recorded.config["start_from"] != self.phase.config.trainer.start_from:
             return None
@@ -227,6 +237,7 @@ class Training(WholeResult):
         return start if start and wanted and start != wanted else None
 
     def _refuse_changes(self, recorded: TrainingRecord, wanted: TrainingRecord) -> None:
+        """Raise if the stored run's settings or inputs differ from the wanted ones, and say how to go on."""
         epochs = [int(path.stem.removesuffix("epoch")) for path in self.folder.glob("[0-9]*epoch.pth")]
         if not (found := changes(recorded, wanted, max(epochs, default=0))):
             return

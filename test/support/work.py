@@ -24,7 +24,7 @@ class Work:
         return cls(root, tiny.shell_defaults() | tiny.write_configs(configs))
 
     def copy_to(self, root):
-        """Its data directories still name the original's audio files."""
+        """Copy the work folder. The copy's data directories still name the original's audio files."""
         shutil.copytree(self.root, root, symlinks=True)
         return Work(root, self.options)
 
@@ -32,7 +32,7 @@ class Work:
         return configure(self.options | {"workdir": str(self.root)} | changes)
 
     def run(self, first="format_audio", last="score", *, sets=(), **changes):
-        """Returns the steps that had work for a job."""
+        """Run the steps from `first` to `last` with changed options, and return those that had work for a job."""
         names = [first] if first == "ablation" else ORDER[ORDER.index(first) : ORDER.index(last) + 1]
         names = ["load_parts"] * ((STEPS[first].stage or 12) <= 9) + names
         prepare_run(self.experiment(**changes), STEPS[first].stage or 12, STEPS[names[-1]].stage or 12)
@@ -44,9 +44,9 @@ class Work:
 
         def run_jobs(work, _):
             for job in range(self.jobs):
-                own = outputs()
+                results = outputs()
                 for index, piece in work[job :: self.jobs]:
-                    own[index].make(piece, "cpu")
+                    results[index].make(piece, "cpu")
 
         return run_step(name, lambda: self.experiment(**changes), sets, run_jobs)
 
@@ -66,7 +66,7 @@ class Work:
 
 
 def snapshot(folder):
-    """Every file and folder below, with its time and bytes."""
+    """Return the time and bytes of every file and folder below a folder."""
     return {
         str(path.relative_to(folder)): (path.lstat().st_mtime_ns, path.read_bytes() if path.is_file() else None)
         for path in folder.rglob("*")
