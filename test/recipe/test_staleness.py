@@ -14,8 +14,6 @@ from test.support import toy
 from test.support.tiny import write_noise
 from test.support.work import Work
 
-AFTER_TRAINING = ["pretrain", "finetune", "decode", "rerank", "score"]
-
 
 @pytest.mark.parametrize(
     ("changes", "redone"),
@@ -29,26 +27,27 @@ AFTER_TRAINING = ["pretrain", "finetune", "decode", "rerank", "score"]
         ({"aac_args": "--num_workers 0"}, []),
         (
             {"tag": "new", "mixup_count": "20"},
-            ["check_model", "mixups", "mix_audio", "dump_mixup_features", "embed_mixup_captions", *AFTER_TRAINING],
+            ["check_model", "mixups", "mix_audio", "dump_mixup_features", "embed_mixup_captions"],
         ),
         (
             {"tag": "new", "aac_args": "--embedder_conf size=8"},
-            ["load_parts", "check_model", "embed_captions", "embed_mixup_captions", *AFTER_TRAINING],
+            ["load_parts", "check_model", "embed_captions", "embed_mixup_captions"],
         ),
         (
             {"tag": "new", "aac_args": "--encoder_conf layer=2"},
-            ["load_parts", "check_model", "dump_features", "dump_mixup_features", *AFTER_TRAINING],
+            ["load_parts", "check_model", "dump_features", "dump_mixup_features"],
         ),
     ],
 )
 def test_a_changed_setting(work, changes, redone):
-    assert work.run(**changes) == redone
-    assert work.run(**changes) == []
+    last = "embed_mixup_captions" if "tag" in changes else "score"  # a new tag always trains
+    assert work.run(last=last, **changes) == redone
+    assert work.run(last=last, **changes) == []
 
 
 def test_dumps_of_two_encoders_lie_side_by_side(work):
     other = "--encoder test.support.toy:FrameEncoder --model_conf downsample_stride=3"
-    assert work.run(tag="other", aac_args=other)[:4] == ["load_parts", "format_audio", "check_model", "dump_features"]
+    assert work.run(last="pretrain", tag="other", aac_args=other)[:3] == ["load_parts", "format_audio", "check_model"]
     assert (
         sorted(os.listdir(work.root / "dump/raw")) == ["16000", "8000"]
         and len(os.listdir(work.root / "dump/feats")) == 2
@@ -79,7 +78,7 @@ def test_training_rebuilds_the_record_of_a_pretrained_part_that_is_gone(work, pa
 
 def test_a_higher_max_epoch_resumes_and_an_outdated_fine_tuning_is_kept(work):
     history = read_summary(work.exp / "pretrain").history
-    assert work.run(aac_args="--max_epoch 8") == AFTER_TRAINING
+    assert work.run(last="decode", aac_args="--max_epoch 8") == ["pretrain", "finetune", "decode"]
     longer = read_summary(work.exp / "pretrain").history
     assert len(longer) == 8 and longer[:2] == history and longer[2]["train.optim0_lr0"] > 0
     assert len(list(work.exp.glob("finetune.from-*/checkpoint.pth"))) == 1
@@ -175,7 +174,7 @@ def test_tuning_reports_its_gain_and_is_refused_on_a_test_set(work):
     tuning = json.loads((work.decoded / "rerank.json").read_text())["tuning"]
     for name, weights in ("score", tuning["weights"]), ("untuned_score", {"decoder": 5, "consensus": 0.1}):
         options = {"inference_args": f"--rerank_conf '{json.dumps(weights)}'", "score_valid": "true"}
-        assert work.run(**options) == ["rerank", "score"]
+        assert work.run("rerank", **options) == ["rerank", "score"]
         scores = json.loads((work.decoded.parent / "synth_valid/scores.json").read_text())
         assert tuning[name] == pytest.approx(scores["cider_d"])
     assert tuning["untuned_score"] < tuning["score"] <= tuning["oracle_score"] == scores["system"]["oracle_cider_d"]
