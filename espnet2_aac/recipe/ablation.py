@@ -9,7 +9,7 @@ from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.config import Conf, merge, parse_overrides
 from espnet2_aac.config.inference import PAPER_WEIGHTS
 from espnet2_aac.config.training import TrainConfig
-from espnet2_aac.data.atomic import write_text
+from espnet2_aac.data.atomic import write_bytes, write_text
 from espnet2_aac.data.datadir import read_captions
 from espnet2_aac.errors import AacError, NotMadeYet
 from espnet2_aac.recipe.experiment import Experiment
@@ -97,7 +97,7 @@ class Ablation(WholeResult):
     def write(self, device: str) -> None:
         """Write ABLATION.md, which compares the rows that have been run, and the plot of their differences."""
         from espnet2_aac.reports.compare import compare
-        from espnet2_aac.reports.plots import write_plot
+        from espnet2_aac.reports.plots import plot_differences
 
         experiment, (scored, not_run) = self.experiment, self._rows
         records = {name: scoring.read() for name, scoring in scored.items()}
@@ -115,7 +115,7 @@ class Ablation(WholeResult):
             notes.append("No fluency filter in reranking.")
         bullets = "\n".join(f"- {escaped(note)}" for note in notes)
         text = f"# Ablation of {escaped(experiment.tag)}\n\n{as_markdown(tables)}\n{bullets}"
-        write_plot(tables, self.folder / _PLOT_FILE)
+        write_bytes(self.folder / _PLOT_FILE, plot_differences(tables, ".png"))
         write_text(self.folder / _TABLE_FILE, f"{text}\n\n![Differences]({_PLOT_FILE})\n")
 
     @cached_property

@@ -11,20 +11,12 @@ from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.config.model import RELEASE_FILES
 from espnet2_aac.errors import AacError, NotMadeYet, closest
 from espnet2_aac.inference.pipeline import Pipeline
-from espnet2_aac.model_io.card import (
-    CARD_FILE,
-    ENCODER_FILE,
-    TOKENIZER_FILE,
-    WEIGHTS_FILE,
-    ModelCard,
-    parse_card,
-    read_card,
-)
+from espnet2_aac.model_io.card import CARD_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard, parse_card, read_card
 from espnet2_aac.model_io.files import PACKED_FILE, last_finished_phase, locate_model, readers, weights_digest
 from espnet2_aac.model_io.trained import Member, TrainedModel, member_names, require_fit
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.training import require_average
-from espnet2_aac.train.folder import read_summary
+from espnet2_aac.train.folder import MODEL_FILES, read_summary
 
 IMPORT_LINK = "imported"
 
@@ -45,7 +37,7 @@ class Import(WholeResult):
         """The stamp of the copy, whose key and folder come from the bytes of the original."""
         source = locate_model(self.experiment.inference_aac_model)
         is_ensemble = source.name != RELEASE_FILES[1] and len(readers(source)) > 1
-        files = (PACKED_FILE,) if is_ensemble else (WEIGHTS_FILE, CARD_FILE, ENCODER_FILE, TOKENIZER_FILE)
+        files = (PACKED_FILE,) if is_ensemble else (WEIGHTS_FILE, *MODEL_FILES)
         key = file_digest(source)
         return Stamp(self.experiment.folder / f"{IMPORT_LINK}-{key}", self.name, key, files)
 

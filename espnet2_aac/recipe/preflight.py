@@ -224,10 +224,10 @@ class Preflight:
     def _check_metrics(self, fetch: bool) -> None:
         """Raise if a metric that was asked for cannot be computed, or warn of the default ones that cannot."""
         wanted = self._experiment.metrics
-        if fetch and {"fense", "fer", "spider_fl"} & catalog.obstacles().keys() & set(wanted or catalog.LABELS):
+        if fetch and {"fense", "fer", "spider_fl"} & catalog.obstacles().keys() & set(wanted or catalog.METRICS):
             with suppress(AacError):  # what stays missing is reported just below
                 fetch_fense_models()
-        catalog.require_available(wanted)
+        catalog.require_computed(wanted, catalog.obstacles())
         for reason, names in catalog.by_reason({} if wanted else catalog.obstacles()).items():
             logger.warning("Stage 12 will not compute %s: %s", names, reason)
 

@@ -113,7 +113,7 @@ class Scoring(SetResult):
 
     def is_partial(self) -> bool:
         """Tell whether a metric is missing that failed, or that has since been installed."""
-        missing = self.read()["not_computed"].keys() & set(self.reranker.experiment.metrics or catalog.LABELS)
+        missing = self.read()["not_computed"].keys() & set(self.reranker.experiment.metrics or catalog.METRICS)
         return bool(missing and missing - catalog.obstacles().keys())
 
     def read(self) -> Record:
