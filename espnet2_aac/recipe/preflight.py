@@ -32,6 +32,7 @@ from espnet2_aac.recipe.mixups import NO_AUDIO_TO_MIX
 from espnet2_aac.recipe.model_source import IMPORT_LINK, Import, ModelSource
 from espnet2_aac.text_models import EMBEDDERS
 from espnet2_aac.text_models.fluency import FluencyDetector, detector_asset, detector_path
+from espnet2_aac.train.folder import read_summary
 
 logger = logging.getLogger(__name__)
 
@@ -145,9 +146,9 @@ class Preflight:
 
     def _training_assets(self) -> list[Asset]:
         """List the downloads that the decoder and the loss terms need."""
-        terms = [term for phase in self._experiment.phases for term in phase.config.loss_terms]
-        decoder = self._experiment.workspace.decoder
-        assets = decoder.assets() if decoder else []
+        phases, decoder = self._experiment.phases, self._experiment.workspace.decoder
+        terms = [term for phase in phases for term in phase.config.loss_terms]
+        assets = decoder.assets() if decoder and not read_summary(phases[0].folder) else []
         return assets + [asset for term in terms for asset in LOSSES.assets(term.name, term.conf)]
 
     def _start_assets(self) -> list[Asset]:
@@ -195,7 +196,8 @@ class Preflight:
         with torch.device("meta"):
             model = CaptionModel(config.architecture())
         self._parameters = sum(tensor.numel() for tensor in model.state_dict().values())
-        for config in (phase.config for phase in self._experiment.phases):
+        # A finished phase is not checked, since it may have settings that a new training would be refused.
+        for config in (phase.config for phase in self._experiment.phases if not read_summary(phase.folder)):
             build_optimizer(config, torch.nn.Linear(1, 1))
             Objective(config)
             is_raw = config.feats_type == "raw"

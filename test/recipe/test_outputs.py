@@ -64,6 +64,16 @@ def test_stage_1_warns_of_metrics_and_refuses_those_asked_for(work, monkeypatch,
         Preflight(work.experiment(metrics="meteor"), Survey(), None).run()
 
 
+def test_stage_1_does_not_refuse_the_settings_of_a_finished_training(work, monkeypatch):
+    def refuse(*_):
+        raise AacError("a newer rule")
+
+    monkeypatch.setattr("espnet2_aac.train.optimizer.build_optimizer", refuse)
+    Preflight(work.experiment(), Survey(), None).run()
+    with pytest.raises(AacError, match="Training config: a newer rule"):
+        Preflight(work.experiment(tag="new"), Survey(), None).run()
+
+
 def test_results_state_versions_and_every_departure(work):
     work.run(compare_with_paper="true")
     printed = write_results(work.experiment(compare_with_paper="true"))
