@@ -21,7 +21,6 @@ from espnet2_aac.dumps.workspace import LEFT_OUT_FILE, Workspace, write_left_out
 from espnet2_aac.errors import AacError, listing
 from espnet2_aac.model_io.card import SeenSet
 from espnet2_aac.recipe.experiment import Experiment
-from espnet2_aac.recipe.model_source import ModelSource
 
 logger = logging.getLogger(__name__)
 
@@ -71,22 +70,6 @@ class DataReview(WholeResult):
         chosen = workspace.seen_set(experiment.valid_set, "validation")
         leaks = [*overlaps(workspace, trained, experiment.valid_set)]
         return leaks + [leak for name in experiment.test_sets for leak in overlaps(workspace, [*trained, chosen], name)]
-
-
-def seen_by_member(source: ModelSource) -> dict[str, list[SeenSet]]:
-    """Return the sets that trained or chose each member, by the prefix that names the member in a sentence."""
-    experiment, found = source.experiment, {}
-    for model in source.models:
-        for member in model.members:
-            seen, rate = list(member.card.seen), member.card.encoder.sample_rate
-            uses = [(name, "training") for name in model.experiment.training_sets]
-            uses += [(model.experiment.valid_set, "validation")] if model.experiment.trains else []
-            if not any(known.digests for known in seen):  # its experiment knows what its card does not record
-                seen += [SeenSet(name, role, rate) for name, role in uses]  # type: ignore[arg-type]
-            if experiment.tunes_reranking:
-                seen.append(SeenSet(experiment.valid_set, "validation", rate))
-            found[f"{member.name}: " if len(source.members) > 1 else ""] = seen
-    return found
 
 
 def overlaps(workspace: Workspace, seen: Iterable[SeenSet], scored_set: str) -> Iterator[str]:

@@ -11,7 +11,7 @@ from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.config.model import RELEASE_FILES
 from espnet2_aac.errors import AacError, NotMadeYet, closest
 from espnet2_aac.inference.pipeline import Pipeline
-from espnet2_aac.model_io.card import CARD_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard, parse_card, read_card
+from espnet2_aac.model_io.card import CARD_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard, SeenSet, parse_card, read_card
 from espnet2_aac.model_io.files import PACKED_FILE, last_finished_phase, locate_model, readers, weights_digest
 from espnet2_aac.model_io.trained import Member, TrainedModel, member_names, require_fit
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
@@ -176,6 +176,20 @@ class ModelSource:
 
         # Their names came from the user's configs.
         return load_members([model.weights for model in self.models], allow_import=True)
+
+    def seen_by_member(self) -> dict[str, list[SeenSet]]:
+        """Return the sets that trained or chose each member, by the prefix that names the member in a sentence."""
+        experiment, found = self.experiment, {}
+        for model in self.models:
+            for member in model.members:
+                seen, rate = list(member.card.seen), member.card.encoder.sample_rate
+                if model.experiment.trains and not any(known.digests for known in seen):  # the card records no clips
+                    seen += [SeenSet(name, "training", rate) for name in model.experiment.training_sets]
+                    seen.append(SeenSet(model.experiment.valid_set, "validation", rate))
+                if experiment.tunes_reranking:
+                    seen.append(SeenSet(experiment.valid_set, "validation", rate))
+                found[f"{member.name}: " if len(self.members) > 1 else ""] = seen
+        return found
 
     def _member(self, tag: str) -> StoredModel:
         """Return a tag's model: its last phase of training, whatever options its last run had, or else its import."""

@@ -20,7 +20,7 @@ from espnet2_aac.metrics.cider import candidate_scores, oracle_score
 from espnet2_aac.metrics.score import evaluate
 from espnet2_aac.migrations import read_ranked
 from espnet2_aac.migrations.scores import read_scores
-from espnet2_aac.recipe.checks import overlaps, read_data_notes, remarks_on, seen_by_member, unchecked_sets
+from espnet2_aac.recipe.checks import overlaps, read_data_notes, remarks_on, unchecked_sets
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.reranking import (
     CAPTIONS_FILE,
@@ -97,7 +97,7 @@ class Scoring(SetResult):
         """The sentences that go with the scores: the main settings or departures from the paper, and data notes."""
         experiment, name = self.reranker.experiment, self.set_name
         found = [*describe_models(self.reranker, name), *read_data_notes(experiment)]
-        seen = [source for sets in seen_by_member(self.reranker.source).values() for source in sets]
+        seen = [source for sets in self.reranker.source.seen_by_member().values() for source in sets]
         if unchecked := ", ".join(unchecked_sets(experiment.workspace, seen, name)):
             found.append(f"The model does not record its clips of {unchecked}, so they were not compared with these.")
         return list(dict.fromkeys([*found, *remarks_on(self.reranker.decoding(name).audio)]))
@@ -106,7 +106,7 @@ class Scoring(SetResult):
     def cautions(self) -> list[str]:
         """The reasons why these scores may not be honest: clips that the model has seen, or edited captions."""
         workspace, found = self.reranker.experiment.workspace, []
-        for name, seen in seen_by_member(self.reranker.source).items():
+        for name, seen in self.reranker.source.seen_by_member().items():
             found += [f"{name}{sentence}" for sentence in overlaps(workspace, seen, self.set_name)]
         found += [f"{path.name} was changed after stage 11." for path in self._reranking.stamp.changed_files()]
         return list(dict.fromkeys(found))
