@@ -20,7 +20,7 @@ type SetSizes = Mapping[str, tuple[int, float]]  # clips, and their mean seconds
 
 _BEATS = (16000, 50 * 768)  # samples and feature values a second, assumed until the encoder is here
 _MIXUP_LENGTH = 1.15  # the longer of two clips, relative to the mean
-_FLOAT_BYTES, _FLAC_BYTES = 4, 1.4  # for one sample
+_FLOAT_BYTES, _FLAC_BYTES = 4.0, 1.4  # for one sample
 # The checkpoint with Adam's two moments, its next version while that is written, and two epochs, in two stages.
 _COPIES_OF_THE_WEIGHTS = 13
 
