@@ -156,6 +156,7 @@ class Training(WholeResult):
     def upgrade(self, renamed: dict[str, str]) -> None:
         """Convert this phase if an older release trained it. `renamed` is what `Workspace.upgrade` returned."""
         if work_folder.has_old_training(self.folder):
+            self.check_config()  # another config would record the wrong input files
             parts = self.phase.config.init_params
             sources = filter(None, [self.experiment.pretrained_model, *(part.model for part in parts)])
             models = {source: (locate_model(source), weights_digest(source)) for source in sources}
