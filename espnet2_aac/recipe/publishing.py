@@ -25,7 +25,7 @@ from espnet2_aac.recipe.model_source import ModelSource
 from espnet2_aac.recipe.reranking import CAPTIONS_FILE, RERANK_FILE, Reranker, Reranking
 from espnet2_aac.recipe.scoring import Scoring, describe_models
 from espnet2_aac.recipe.training import as_trained
-from espnet2_aac.reports.model_card import hub_readme
+from espnet2_aac.reports.results import hub_readme
 from espnet2_aac.reports.statement import heading
 from espnet2_aac.reports.submission import MAX_SYSTEMS, System, write_submission
 
