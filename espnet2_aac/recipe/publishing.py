@@ -118,7 +118,7 @@ class Sharing(WholeResult):
         for name in scores:
             with suppress(AacError):  # the card then says that the set was not scored
                 scores[name] = Scoring(reranker, name).read()
-        cards = [parse_card(*read(CARD_FILE)) for read in readers(self.folder / PACKED_FILE)]
+        cards = [parse_card(*read(CARD_FILE)) for read in readers(experiment.folder / PACKED_FILE)]
         title = heading(experiment.compare_with_paper)
         return hub_readme(experiment.tag, cards, scores, title, describe_models(reranker))
 
