@@ -19,7 +19,6 @@ STANDARD = (
     phrases.VocabularySize(),
 )
 METRICS = {metric.name: metric for metric in (*STANDARD, phrases.Dangling(), phrases.TopTrigram())}
-LABELS = {name: metric.label for name, metric in METRICS.items()}
 NOT_ASKED = "not asked for"  # under `not_computed`, where other metrics were named
 
 _ALIASES = {"bleu": ["bleu_1", "bleu_2", "bleu_3", "bleu_4"], "vocab": ["vocab.cands"], "cider": ["cider_d"]}
@@ -47,11 +46,6 @@ def resolve_names(names: Iterable[str]) -> list[str]:
 def obstacles() -> dict[str, str]:
     """Return the metrics that this machine cannot compute, each with the reason and the command that mends it."""
     return {name: reason for name, metric in METRICS.items() if (reason := metric.obstacle())}
-
-
-def require_available(names: Iterable[str]) -> None:
-    """Raise an `AacError` if this machine cannot compute one of the named metrics."""
-    require_computed(names, obstacles())
 
 
 def require_computed(names: Iterable[str], not_computed: Mapping[str, str]) -> None:

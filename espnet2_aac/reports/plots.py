@@ -36,11 +36,6 @@ def plot_curves(histories: Mapping[str, Sequence[Mapping[str, float]]], path: Pa
     write_bytes(path, _image(figure, path.suffix))
 
 
-def write_plot(tables: Sequence[Table], path: Path) -> None:
-    """Draw a comparison into a file of ours, such as a recipe's. Any file of that name is replaced."""
-    write_bytes(path, plot_differences(tables, path.suffix))
-
-
 def plot_differences(tables: Sequence[Table], suffix: str) -> bytes:
     """Draw each system's difference from the baseline, with a line of panels for each set and a panel for each metric.
 
