@@ -100,9 +100,9 @@ def _departures(card: ModelCard, decoding: InferenceConfig) -> Iterator[str]:
 def _in_updates(phase: PhaseCard) -> Iterator[str]:
     """Yield a sentence if a phase was too short for its warm-up, and one if its devices split InfoNCE's batches."""
     conf, title = phase.settings, _title(phase.name)
-    warmup = conf["scheduler_conf"].get("warmup_steps", 0)
-    if conf["scheduler"] == "warmuplineardecay" and warmup >= phase.updates:
-        yield f"{title} has only {phase.updates} updates, so its warm-up takes {usable_warmup(warmup, phase.updates)}."
+    warmup, planned = conf["scheduler_conf"].get("warmup_steps", 0), phase.planned_updates or phase.updates
+    if conf["scheduler"] == "warmuplineardecay" and warmup >= planned:
+        yield f"{title} has only {planned} updates, so its warm-up takes {usable_warmup(warmup, planned)}."
     if conf["accum_grad"] % phase.devices:
         yield f"{title} shares an update among {phase.devices} devices, so InfoNCE sees smaller batches."
 
