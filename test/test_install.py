@@ -34,7 +34,10 @@ def test_the_documented_plug_in_trains_by_entry_point_and_by_class(work, tmp_pat
         assert Captioner.from_pretrained(work.root / f"exp/{tag}/model.zip")(tiny.noise(1), 16000)[0].text
 
     with (site / "mel_encoder.py").open("a") as source:
-        source.write("# edited\n")
+        source.write("# a comment\n")
+    assert work.run(last="pack", **options) == []
+    with (site / "mel_encoder.py").open("a") as source:
+        source.write("EDITED = True\n")
     assert "dump_features" in work.run(last="dump_features", **options)
 
 

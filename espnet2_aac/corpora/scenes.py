@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from espnet2_aac.audio.clips import Wave, write_audio
+from espnet2_aac.audio.clips import write_audio
+from espnet2_aac.audio.downmix import Wave
 from espnet2_aac.cache.keys import digest
 from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.data.datadir import Clip, read_mapping, write_data_dir, write_table

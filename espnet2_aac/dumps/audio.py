@@ -17,7 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from espnet2_aac.audio.clips import Wave, read_audio, read_clip, wave_digest, write_audio
+from espnet2_aac.audio.clips import read_audio, read_clip, wave_digest, write_audio
+from espnet2_aac.audio.downmix import Wave
 from espnet2_aac.cache.keys import digest
 from espnet2_aac.cache.shards import Identified, ShardedResult, discarding_if_damaged
 from espnet2_aac.config.model import NO_AUDIO

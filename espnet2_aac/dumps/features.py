@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from espnet2_aac.audio.clips import Wave, read_clip
+from espnet2_aac.audio.clips import read_clip
+from espnet2_aac.audio.downmix import Wave
 from espnet2_aac.cache.keys import file_digest
 from espnet2_aac.cache.shards import ShardedResult, discarding_if_damaged
 from espnet2_aac.data.ark import Matrix, append_matrix, read_matrix

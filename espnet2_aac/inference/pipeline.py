@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from espnet2_aac.audio.clips import Wave, wave_digest
+from espnet2_aac.audio.clips import wave_digest
+from espnet2_aac.audio.downmix import Wave
 from espnet2_aac.audio.windows import Window
 from espnet2_aac.config.inference import InferenceConfig
 from espnet2_aac.decode import SCORERS

@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from espnet2_aac.audio.clips import Wave, read_clip
+from espnet2_aac.audio.clips import read_clip
+from espnet2_aac.audio.downmix import Wave
 from espnet2_aac.cache.entries import cached_record
 from espnet2_aac.cache.keys import component_key, digest, signature
 from espnet2_aac.cache.results import WholeResult

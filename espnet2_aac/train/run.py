@@ -13,8 +13,8 @@ from espnet2_aac.dumps.audio import Audio
 from espnet2_aac.dumps.features import Features, JoinedFeatures
 from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError
-from espnet2_aac.mixup.audio import mix_waves
 from espnet2_aac.mixup.directory import is_mixup_dir
+from espnet2_aac.mixup.pairs import mix_waves
 from espnet2_aac.model_io.files import locate_model
 from espnet2_aac.train.batches import MIXUPS, EpochPlan, Mixture
 
