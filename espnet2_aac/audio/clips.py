@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 import soxr
 
-from espnet2_aac.audio.downmix import Block, Downmix
-from espnet2_aac.audio.downmix import Wave as Wave
+from espnet2_aac.audio.downmix import Block, Downmix, Wave
 from espnet2_aac.audio.track import Recording, open_recording
 from espnet2_aac.data.atomic import write_bytes
 from espnet2_aac.data.datadir import TO_THE_END, Clip
@@ -104,11 +103,6 @@ def write_audio(path: Path, wave: Wave, sample_rate: int) -> None:
     subtype = "FLOAT" if path.suffix == ".wav" else "PCM_16"
     soundfile.write(buffer, wave, sample_rate, subtype, format=path.suffix[1:])
     write_bytes(path, buffer.getvalue())
-
-
-def duration(path: Path) -> float:
-    """Return the length of an audio file in seconds."""
-    return clip_seconds(Clip(path.name, path, path.name))
 
 
 def clip_seconds(clip: Clip) -> float:

@@ -7,13 +7,13 @@ import zipfile
 import py7zr
 import pytest
 
-from espnet2_aac.audio.clips import duration
 from espnet2_aac.corpora.audiocaps import prepare_audiocaps
 from espnet2_aac.corpora.clotho import REMOTES, download_clotho, prepare_clotho, survey_clotho
 from espnet2_aac.corpora.esc10 import download_esc10, prepare_esc10, survey_esc10
 from espnet2_aac.data.datadir import read_data_dir, read_entries, read_mapping, read_notes
 from espnet2_aac.errors import AacError
 from espnet2_aac.pretrained.download import Remote
+from test.support.media import duration
 from test.support.servers import Files, serve
 from test.support.tiny import write_noise
 

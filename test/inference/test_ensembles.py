@@ -7,7 +7,7 @@ from espnet2_aac import AacError, Captioner
 from espnet2_aac.migrations import read_ranked
 from espnet2_aac.model_io.load import load_model
 from espnet2_aac.recipe.experiment import PLAN_FILE
-from espnet2_aac.recipe.submitting import submit
+from espnet2_aac.recipe.publishing import submit
 from test.inference.conftest import repack
 from test.support.tiny import noise
 

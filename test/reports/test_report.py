@@ -10,11 +10,11 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.support.ui import WebDriverWait
 
-from espnet2_aac.audio.clips import duration
 from espnet2_aac.data.datadir import Clip, read_data_dir, write_data_dir
 from espnet2_aac.decode.hypothesis import Hypothesis
 from espnet2_aac.reports.report import Output, Vocabulary, write_report
 from test.reports.runs import BEAM
+from test.support.media import duration
 from test.support.tiny import ROOT, write_noise
 
 MARKUP = "</script><script>document.title = 'run'</script><img src=x onerror=\"document.title = 'run'\">"
