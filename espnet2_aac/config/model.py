@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from espnet2_aac.config.validation import build, require, settings
+from espnet2_aac.errors import AacError
 
 RELEASED_MODEL = "slseanwu/beats-conformer-bart-audio-captioner"
 RELEASE_FILES = ("config.json", "pytorch_model.bin")
@@ -100,7 +101,7 @@ def full_decoder_conf(name: str, conf: dict[str, Any], where: str) -> dict[str, 
 
 @settings
 class LoraConf:
-    """The arguments of peft's `LoraConfig` that we accept. Annotate a `lora_conf` with this class to have it checked.
+    """The arguments of peft's `LoraConfig` that a training config may set. A stored model may have others.
 
     Only trained tensors are stored, so whatever else peft changes must come out the same each time a model is built.
     That rules out the initialisations that are random, need data or freeze a factor (`pissa_niter_N`, `loftq`, `eva`,
@@ -135,6 +136,15 @@ class LoraConf:
         names = [name for group in lists if isinstance(group, list) for name in group]
         names += [*self.rank_pattern, *self.alpha_pattern]
         return [name for name in names if not any(re.fullmatch(rf"(.*\.)?({name})", layer) for layer in layers)]
+
+
+def check_lora(decoder_conf: dict[str, Any]) -> None:
+    """Refuse to train a language model with a `lora_conf` that would be unused, be lost on saving, or train in bf16."""
+    lora = build(LoraConf, decoder_conf.get("lora_conf"), "decoder_conf: lora_conf")
+    if decoder_conf.get("lora_conf") and decoder_conf.get("train", "lora") != "lora":
+        raise AacError(f"decoder_conf: lora_conf has no effect with 'train: {decoder_conf['train']}'. Drop one of them")
+    if decoder_conf.get("bf16") and (lora.bias != "none" or lora.modules_to_save):
+        raise AacError("decoder_conf: bf16 is for frozen weights, but bias or modules_to_save in lora_conf trains some")
 
 
 @settings

@@ -89,6 +89,11 @@ def check_arguments(target: Callable[..., Any], conf: object, where: str, given:
     return build(pydantic.with_config(config)(TypedDict("Arguments", fields)), conf, where)  # type: ignore[operator]
 
 
+def as_plain(value: Any) -> Any:
+    """Convert a value to the types that a config has, so that a dataclass becomes a mapping and a tuple a list."""
+    return json.loads(json.dumps(value, default=_to_json))
+
+
 def _checkable(annotation: Any) -> Any:
     """Reduce a parameter's annotation to a type that a YAML value can be checked against, or else to Any."""
     origin, options = typing.get_origin(annotation), typing.get_args(annotation)

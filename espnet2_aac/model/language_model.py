@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from espnet2_aac.config import Conf
-from espnet2_aac.config.model import LoraConf, Vocabulary
+from espnet2_aac.config.model import LoraConf, Vocabulary, check_lora
 from espnet2_aac.config.validation import build
 from espnet2_aac.encoders.huggingface import load_pretrained
 from espnet2_aac.errors import AacError, first_line, listing
@@ -38,7 +37,7 @@ class LanguageModel(Decoder):
         stack: How many steps of the memory are joined into one input vector.
         projector_size: The width of the projector's hidden layer.
         train: What is trained of the language model: LoRA adapters, all of it, or nothing.
-        lora_conf: The settings of the adapters.
+        lora_conf: Arguments of peft's `LoraConfig`. Training accepts only those of `LoraConf`.
         bf16: Whether the frozen weights are kept in bf16. Whatever is trained stays in fp32.
         gradient_checkpointing: Whether to save memory by computing activations again in the backward pass.
     """
@@ -53,7 +52,7 @@ class LanguageModel(Decoder):
         stack: PositiveInt = 5,
         projector_size: PositiveInt = 2048,
         train: Literal["lora", "all", "none"] = "lora",
-        lora_conf: LoraConf | None = None,
+        lora_conf: dict[str, Any] | None = None,
         bf16: bool = False,
         gradient_checkpointing: bool = False,
     ) -> None:
@@ -80,11 +79,13 @@ class LanguageModel(Decoder):
         base.requires_grad_(train == "all")
         if gradient_checkpointing:
             base.activation_checkpointing_enable({"use_reentrant": False})
-        self.base = _with_lora(base, lora_conf or LoraConf()) if train == "lora" else base
+        self.base = _with_lora(base, lora_conf or {}) if train == "lora" else base
         _keep_frozen_out_of_state(self.base)
 
     @staticmethod
     def assets(conf: Conf) -> list[Asset]:
+        """List the language model as the download that training needs, after checking `lora_conf`."""
+        check_lora(conf)
         return [hub_asset(conf["pretrained"], hub_layouts.text_model, revision=conf["revision"])]
 
     @staticmethod
@@ -238,19 +239,23 @@ def _load_base(folder: Path, source: str, dtype: torch.dtype) -> Any:
         raise AacError(f"{source}: not a causal language model of transformers ({first_line(error)})") from error
 
 
-def _with_lora(base: Any, conf: LoraConf) -> Any:
+def _with_lora(base: Any, conf: Conf) -> Any:
     """Add LoRA adapters to a frozen model, and return it without peft's wrapper."""
     from peft import LoraConfig, get_peft_model
 
+    init = conf.get("init_lora_weights")
+    if "_niter_" in str(init) or (init is False and conf.get("inference_mode")):
+        raise AacError(
+            f"lora_conf: 'init_lora_weights: {init}' gave this model random weights that are not stored, so it cannot "
+            "be rebuilt. Train it again with 'init_lora_weights: pissa' or with the default"
+        )
     transposed = any(type(module).__name__ == "Conv1D" for module in base.modules())  # as GPT-2's weights are
-    arguments: Conf = asdict(conf) | {"fan_in_fan_out": transposed}
+    arguments: Conf = {"r": LoraConf.r, "lora_alpha": LoraConf.lora_alpha, "fan_in_fan_out": transposed} | conf
+    arguments.pop("megatron_config", None)  # it changes no layer of transformers, but makes peft import a named module
     try:
-        base = get_peft_model(base, LoraConfig(**arguments)).get_base_model()
+        return get_peft_model(base, LoraConfig(**arguments)).get_base_model()
     except (TypeError, ValueError) as error:
         raise AacError(f"decoder_conf: lora_conf: {first_line(error)}") from error
-    if any(parameter.requires_grad and parameter.dtype != torch.float32 for parameter in base.parameters()):
-        raise AacError("decoder_conf: bf16 is for frozen weights, but bias or modules_to_save in lora_conf trains some")
-    return base
 
 
 def _keep_frozen_out_of_state(base: nn.Module) -> None:

@@ -1,14 +1,14 @@
 """Opens a stored model of any kind. Nothing in a model's files is run as code."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from espnet2_aac.config.model import RELEASE_FILES
+from espnet2_aac.config.model import RELEASE_FILES, Architecture, LoraConf
 from espnet2_aac.encoders.base import AudioEncoder, build_encoder
 from espnet2_aac.errors import AacError, first_line
 from espnet2_aac.model.caption_model import CaptionModel
@@ -82,7 +82,7 @@ def encoder_state(card: EncoderCard, data: bytes, where: object) -> State:
 
 def restore_encoder(card: EncoderCard, state: State, where: object) -> AudioEncoder:
     """Rebuild an audio encoder from its card and weights, without the files that it first came from."""
-    encoder = _restore(lambda: build_encoder(card.name, card.conf), state, bool(plug_ins.encoder_plug_ins(card)), where)
+    encoder = _restore(lambda: build_encoder(card.name, card.conf), state, not plug_ins.encoder_plug_ins(card), where)
     if (card.sample_rate, card.bands) != (encoder.sample_rate, getattr(encoder, "bands", 1)):
         raise AacError(f"{where}: its card's sample_rate or bands are not those of its encoder")
     return encoder
@@ -128,8 +128,9 @@ def _assemble(card: ModelCard, state: State, read: Read, where: Path) -> Trained
         encoder = encoder_state(card.encoder, *read(ENCODER_FILE))
     if card.encoder.output_size != card.architecture.feature_size:
         raise AacError(f"{where}: its card has two sizes for the encoder's output")
-    has_plug_ins = bool(plug_ins.model_plug_ins(card.architecture))
-    model = _restore(lambda: CaptionModel(card.architecture).eval(), model_state, has_plug_ins, where)
+    model = _restore(
+        lambda: CaptionModel(card.architecture).eval(), model_state, _works_on_meta(card.architecture), where
+    )
     return TrainedModel(
         card, restore_encoder(card.encoder, encoder, where), model, _read_tokenizer(card, read), objective
     )
@@ -140,13 +141,20 @@ def _read_tokenizer(card: ModelCard, read: Read) -> CaptionTokenizer:
     return CaptionTokenizer.parse(data, card.architecture.vocabulary, where)
 
 
-def _restore[M: nn.Module](build: Callable[[], M], state: State, has_plug_ins: bool, where: object) -> M:
+def _works_on_meta(architecture: Architecture) -> bool:
+    """Tell whether a model surely builds on the meta device: it has no plug-in, and no LoRA beyond `LoraConf`."""
+    lora_conf = architecture.decoder_conf.get("lora_conf")
+    is_other_lora = isinstance(lora_conf, dict) and lora_conf.keys() - asdict(LoraConf())
+    return not (is_other_lora or plug_ins.model_plug_ins(architecture))
+
+
+def _restore[M: nn.Module](build: Callable[[], M], state: State, works_on_meta: bool, where: object) -> M:
     """Build a network and load its weights, after checking on the meta device that the shapes will fit.
 
-    So a card with absurd sizes is refused before any memory is taken. A plug-in is simply built: it need not work on
-    the meta device, and may keep random values that it does not store.
+    So a card with absurd sizes is refused before any memory is taken. Unless it `works_on_meta` it is simply built,
+    as a plug-in must be, which may also keep random values that it does not store.
     """
-    if has_plug_ins:
+    if not works_on_meta:
         module = build()
     else:
         try:

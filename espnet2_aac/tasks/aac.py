@@ -22,6 +22,7 @@ from espnet2.train.distributed_utils import DistributedOption, get_rank, get_wor
 
 from espnet2_aac.cache.results import bring_up_to_date
 from espnet2_aac.config import read_yaml
+from espnet2_aac.config.model import check_lora
 from espnet2_aac.config.trainer import RESUMABLE_KEYS
 from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError, reporting_errors
@@ -99,8 +100,10 @@ class AACTask(AbsTask):
             **options: ESPnet's options that are no keys of a config, such as `ngpu` and `resume`.
 
         Raises:
-            AacError: If the devices cannot do what is asked, or training fails.
+            AacError: If a setting is refused, the devices cannot do what is asked, or training fails.
         """
+        if run.config.decoder.lower() == "language_model":
+            check_lora(run.config.decoder_conf)
         args = super().get_parser().parse_args([])
         vars(args).update(options | _settings(run), output_dir=str(run.folder), num_att_plot=0)
         if args.use_amp and not args.ngpu:

@@ -7,9 +7,10 @@ from dataclasses import asdict
 import torch
 from torch import Tensor, nn
 
-from espnet2_aac.config import Conf, flatten
-from espnet2_aac.config.model import Architecture
+from espnet2_aac.config import Conf, flatten, merge
+from espnet2_aac.config.model import Architecture, LoraConf
 from espnet2_aac.config.training import InitParam, TrainConfig
+from espnet2_aac.config.validation import as_plain
 from espnet2_aac.dumps.workspace import Workspace
 from espnet2_aac.errors import AacError, closest
 from espnet2_aac.model import DECODERS, FUSIONS, POSTENCODERS
@@ -20,6 +21,8 @@ from espnet2_aac.pretrained.weights import State, require_fit
 from espnet2_aac.train.objective import is_trainable
 
 _LEAST_DISTANCE = 0.01  # between start tokens' frozen embeddings, as a share of a caption token's mean norm
+_NOT_IN_WEIGHTS = ("dropout", "gradient_checkpointing", "fan_in_fan_out", "task_type")  # the ends of settings' names
+_INITS_THAT_CHANGE_FROZEN_WEIGHTS = ("pissa", "olora", "mica", "loftq")
 
 
 def load_start(source: str, workspace: Workspace, config: TrainConfig) -> TrainedModel:
@@ -132,6 +135,11 @@ def _weight_settings(architecture: Architecture) -> Conf:
     conf["fusion"], conf["fusion_conf"], conf["stream_sizes"] = map(fusion.get, ("name", "conf", "sizes"))
     for registry in FUSIONS, POSTENCODERS, DECODERS:
         if name := conf[registry.kind]:
-            conf[registry.conf_key] = registry.defaults(name) | conf[registry.conf_key]
+            conf[registry.conf_key] = merge(as_plain(registry.defaults(name)), conf[registry.conf_key])
+    if architecture.decoder.lower() == "language_model":
+        lora = asdict(LoraConf()) | (conf["decoder_conf"]["lora_conf"] or {})
+        if lora["init_lora_weights"] not in _INITS_THAT_CHANGE_FROZEN_WEIGHTS:
+            del lora["init_lora_weights"]
+        conf["decoder_conf"]["lora_conf"] = lora if conf["decoder_conf"]["train"] == "lora" else {}
     conf["model_conf"]["downsample_kernel"] = architecture.model_conf.kernel
-    return {key: value for key, value in flatten(conf).items() if not key.endswith("dropout")}
+    return {key: value for key, value in flatten(conf).items() if not key.endswith(_NOT_IN_WEIGHTS)}

@@ -117,10 +117,10 @@ def test_a_fusion_is_restored_and_an_absurd_size_in_it_is_refused(fusion):
         return CaptionModel(Architecture(8, None, 12, model_conf=ModelConf(width=8, **conf), **parts))
 
     state = build().state_dict()
-    torch.testing.assert_close(_restore(build, state, False, "m.zip").state_dict(), state)
+    torch.testing.assert_close(_restore(build, state, True, "m.zip").state_dict(), state)
     for absurd in 10**11, 10**30:
         with pytest.raises(AacError, match="m.zip: the weights do not fit"):
-            _restore(partial(build, downsample_kernel=absurd), state, False, "m.zip")
+            _restore(partial(build, downsample_kernel=absurd), state, True, "m.zip")
 
 
 def test_a_model_that_is_the_first_thing_loaded_in_a_process_encodes_audio():

@@ -3,18 +3,23 @@
 import subprocess
 import sys
 from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 import yaml
 
 from espnet2_aac.bin import aac_train
+from espnet2_aac.config.model import Architecture, LoraConf
 from espnet2_aac.errors import AacError
 from espnet2_aac.model_io.load import load_model
 from espnet2_aac.tasks.aac import AACTask, Arguments
 from espnet2_aac.train.folder import read_summary
 from espnet2_aac.train.objective import ESPnetAACModel
-from espnet2_aac.train.starting_weights import load_start
+from espnet2_aac.train.starting_weights import _weight_settings, load_start
+from test.pretrained.test_hub import hub, models  # noqa: F401
 from test.support.work import snapshot
 from test.train.test_training import ONE_DEVICE, equal, weights
 
@@ -117,5 +122,35 @@ def test_the_help_lists_only_options_that_act_and_imports_no_torch():
 def test_a_start_is_refused_if_the_config_adds_a_setting_that_changes_what_its_weights_mean(pretrain, language_model):
     start = pretrain(LORA.format(language_model)).folder
     rescaled = pretrain(f"{LORA.format(language_model)} lora_conf.lora_alpha=8")
-    with pytest.raises(AacError, match=r"lora_conf.lora_alpha: None \(the config: 8\)"):
+    with pytest.raises(AacError, match=r"lora_conf.lora_alpha: 32 \(the config: 8\)$"):
         load_start(str(start), rescaled.workspace, rescaled.config)
+
+
+def test_a_start_fits_a_config_that_spells_out_defaults_or_drops_what_the_weights_do_not_depend_on():
+    def settings(**conf):
+        return _weight_settings(Architecture(decoder="language_model", decoder_conf={"pretrained": "lab/lm"} | conf))
+
+    assert settings(stack=5, lora_conf=asdict(LoraConf())) == settings(lora_conf={"lora_alpha": 32.0}) == settings()
+    assert settings(gradient_checkpointing=True, lora_conf={"init_lora_weights": "eva"}) == settings()
+    assert settings(train="all", lora_conf={"r": 2}) == settings(train="all")
+    assert settings(lora_conf={"init_lora_weights": "pissa"}) != settings()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_experiment_with_settings_that_training_refuses_is_decoded_scored_and_packed(work, hub, language_model):  # noqa: F811
+    hub.repos["lab/lm"] = Path(language_model)
+    lora = f"{LORA.format('lab/lm')} lora_conf.init_lora_weights=eva"
+    schedule = "--scheduler cycliclr --scheduler_conf base_lr=1e-5 max_lr=1e-2"
+    options = {"tag": "old", "aac_args": f"{lora} {schedule} --max_epoch 1 --epoch_clips 8 --use_tensorboard false"}
+    with (
+        patch("espnet2_aac.config.model.build", lambda kind, conf, where: LoraConf()) as lenient,
+        patch("espnet2_aac.model.language_model.build", lenient),
+        patch("espnet2_aac.train.optimizer._check_scheduler"),
+    ):
+        work.run(last="finetune", **options)
+    work.run(first="decode", last="pack", **options)
+    packed = load_model(work.root / "exp/old/model.zip", allow_import=True)
+    assert packed.card.history[0].settings["scheduler"] == "cycliclr"
+    with pytest.raises(AacError, match="init_lora_weights must be one of"):
+        AACTask.train(work.output("pretrain", **options).run, ngpu=0)
