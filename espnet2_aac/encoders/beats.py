@@ -1,11 +1,14 @@
 """The BEATs audio encoder (Chen et al., 2023), up to the block whose output the captioner uses.
 
+Its weights are read as Microsoft published them, alone or inside the authors' released captioner.
+
 A GPU encodes a padded batch at once. A CPU encodes one clip and one head at a time, which fit its cache. Either way,
 padding does not change a clip's features.
 """
 
 import math
-from dataclasses import asdict
+import re
+from dataclasses import asdict, dataclass
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +17,14 @@ from torch.nn.utils.rnn import pad_sequence
 from torchaudio.compliance import kaldi
 
 from espnet2_aac.config import Conf
-from espnet2_aac.config.model import RELEASED_MODEL
+from espnet2_aac.config.model import RELEASE_FILES, RELEASED_MODEL
+from espnet2_aac.config.validation import require
 from espnet2_aac.encoders.base import AudioEncoder, Augment, chosen_layers, pad
-from espnet2_aac.encoders.beats_checkpoint import BeatsSizes, beats_asset, keep_blocks, read_beats
 from espnet2_aac.errors import AacError
 from espnet2_aac.pretrained import Asset
-from espnet2_aac.pretrained.weights import load_strictly
+from espnet2_aac.pretrained.hub import fetch, hub_asset
+from espnet2_aac.pretrained.hub_layouts import Selection
+from espnet2_aac.pretrained.weights import State, load_strictly, load_torch_file, with_prefix
 
 _MEL_BINS = 128
 _PATCH = 16  # a patch is this many frames long and this many bins high
@@ -27,6 +32,44 @@ _FBANK_MEAN, _FBANK_STD = 15.41663, 6.55582
 _FRAME, _HOP = 400, 160  # samples
 _CPU_TOKENS = 384  # per feed-forward call, so that its activations fit a CPU's cache
 _MIN_SAMPLES = _FRAME + (_PATCH - 1) * _HOP
+
+# Variants that Microsoft's code can build, that no published checkpoint uses, and that shapes do not show.
+_REQUIRED_CFG = {"activation_fn": "gelu", "deep_norm": True, "layer_norm_first": False}
+_RENAMES = {
+    r"^layer_norm\.": "patch_norm.",
+    r"^post_extract_proj\.": "projection.",
+    r"^encoder\.pos_conv\.0\.": "position.",
+    r"^encoder\.layer_norm\.": "position_norm.",
+    r"^encoder\.layers\.0\.self_attn\.relative_attention_bias\.": "relative_bias.",
+    r"^encoder\.layers\.": "blocks.",
+    r"self_attn\.grep_linear": "gate",
+    r"self_attn\.grep_a": "gate_scale",
+    r"self_attn\.out_proj": "out",
+    r"self_attn_layer_norm": "attention_norm",
+    r"final_layer_norm": "final_norm",
+}
+# The AudioSet classifier, and the later blocks' references to the first one's bias.
+_UNUSED = r"predictor\..*|blocks\.\d+\.self_attn\.relative_attention_bias\.weight"
+
+
+@dataclass(frozen=True)
+class BeatsSizes:
+    """The sizes of a BEATs network. The defaults are those of the published checkpoints."""
+
+    patch_width: int = 512
+    width: int = 768
+    ffn_size: int = 3072
+    heads: int = 12
+    layers: int = 12
+    position_kernel: int = 128
+    position_groups: int = 16
+    buckets: int = 320
+    max_distance: int = 800
+
+    def __post_init__(self) -> None:
+        require(min(vars(self).values()) > 0, "every size must be above 0")
+        require(self.width % self.heads == 0, "width must be a multiple of heads")
+        require(self.width % self.position_groups == 0, "width must be a multiple of position_groups")
 
 
 class Beats(AudioEncoder):
@@ -51,7 +94,7 @@ class Beats(AudioEncoder):
         if checkpoint is not None:
             if sizes is not None:
                 raise AacError("encoder_conf: 'sizes' is for 'checkpoint: none'; a checkpoint has its own")
-            sizes, state = read_beats(checkpoint)
+            sizes, state = _read_checkpoint(checkpoint)
         self.sizes = sizes = sizes or BeatsSizes()
         self.layer, self._layers = layer, chosen_layers(layer, sizes.layers)
 
@@ -68,7 +111,7 @@ class Beats(AudioEncoder):
 
     @staticmethod
     def assets(conf: Conf) -> list[Asset]:
-        return [] if conf["checkpoint"] is None else [beats_asset(conf["checkpoint"])]
+        return [] if conf["checkpoint"] is None else [hub_asset(conf["checkpoint"], _layout)]
 
     def output_size(self) -> int:
         return self.sizes.width * len(self._layers)
@@ -114,6 +157,71 @@ class Beats(AudioEncoder):
         far = (exact + (scaled * (per_side - exact)).long()).clamp(max=per_side - 1)
         bucket = torch.where(distance < exact, distance, far) + per_side * (offset > 0)
         return self.relative_bias(bucket).T.contiguous().unfold(1, tokens, 1)
+
+
+def _read_checkpoint(source: str) -> tuple[BeatsSizes, State]:
+    """Read BEATs' sizes and weights from a checkpoint file, a release folder or a hub id."""
+    path = fetch(source, _layout)
+    path = path / "pytorch_model.bin" if path.is_dir() else path
+    content = load_torch_file(path)
+    if "cfg" in content and "model" in content:
+        return convert_beats(content["model"], content["cfg"], path)
+    return convert_beats(with_prefix(content, "encoder."), {}, path)
+
+
+def convert_beats(published: State, cfg: Conf, where: object) -> tuple[BeatsSizes, State]:
+    """Rename Microsoft's tensors to those of our `Beats`, and infer the network's sizes from their shapes.
+
+    Raises:
+        AacError: The tensors are no whole BEATs, or `cfg` names a variant that we do not build.
+    """
+    for key, value in _REQUIRED_CFG.items():
+        if cfg.get(key, value) != value:
+            raise AacError(f"{where}: a BEATs with {key} = {cfg[key]!r} is not supported")
+    state = {}
+    for key, tensor in published.items():
+        for old, new in _RENAMES.items():
+            key = re.sub(old, new, key)
+        if not re.fullmatch(_UNUSED, key):
+            state[key] = tensor
+    try:
+        width, per_group, kernel = state["position.weight_v"].shape
+        buckets, heads = state["relative_bias.weight"].shape
+        sizes = BeatsSizes(
+            patch_width=len(state["patch_embedding.weight"]),
+            width=width,
+            ffn_size=len(state["blocks.0.fc1.weight"]),
+            heads=heads,
+            layers=cfg.get("encoder_layers", 1 + max(map(_block_index, state))),
+            position_kernel=kernel,
+            position_groups=width // per_group,
+            buckets=buckets,
+            max_distance=cfg.get("max_distance", BeatsSizes.max_distance),
+        )
+        for block in range(sizes.layers):
+            for kind in ("weight", "bias"):
+                parts = [state.pop(f"blocks.{block}.self_attn.{name}_proj.{kind}") for name in "qkv"]
+                state[f"blocks.{block}.qkv.{kind}"] = torch.cat(parts)
+    except KeyError as error:
+        raise AacError(f"{where}: not a whole BEATs checkpoint: the tensor {error} is missing") from error
+    except (ValueError, RuntimeError) as error:
+        raise AacError(f"{where}: not a BEATs checkpoint: its tensors do not fit together") from error
+    return sizes, state
+
+
+def keep_blocks(state: State, count: int) -> State:
+    """Drop the weights of all Transformer blocks after the first `count`."""
+    return {key: tensor for key, tensor in state.items() if _block_index(key) < count}
+
+
+def _layout(files: Selection) -> None:
+    """Select the files of the authors' release in a hub repository."""
+    files.need(RELEASE_FILES)
+
+
+def _block_index(key: str) -> int:
+    """Return the number of the block that a tensor's name belongs to, or −1 if it is outside the blocks."""
+    return int(key.split(".")[1]) if key.startswith("blocks.") else -1
 
 
 def _spectrograms(wave: Tensor, samples: list[int]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from espnet2_aac.config.model import Architecture, BartConf, ModelConf
 from espnet2_aac.config.training import TrainConfig
 from espnet2_aac.data.formats import parse_json
 from espnet2_aac.encoders.base import build_encoder
-from espnet2_aac.encoders.beats_checkpoint import convert_beats, keep_blocks
+from espnet2_aac.encoders.beats import convert_beats, keep_blocks
 from espnet2_aac.errors import AacError
 from espnet2_aac.model.caption_model import POSITION_OFFSET, CaptionModel
 from espnet2_aac.model_io.card import EmbedderCard, ModelCard
