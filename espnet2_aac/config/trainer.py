@@ -57,11 +57,9 @@ class TrainerOptions(ResumableOptions):
 
     def __post_init__(self) -> None:
         require(not (self.use_amp and self.use_tf32), "use_amp and use_tf32 exclude each other")
-        start = self.start_from
-        require(
-            start is None or (start.endswith(".pth") and "/" not in start),
-            "start_from: expected the name of a checkpoint, such as valid.acc.ave.pth",
-        )
+        if self.start_from is not None:
+            is_file_name = self.start_from.endswith(".pth") and "/" not in self.start_from
+            require(is_file_name, "start_from: expected the name of a checkpoint, such as valid.acc.ave.pth")
         require(not self.use_wandb or find_spec("wandb"), "use_wandb needs 'pip install wandb'")
 
     @classmethod

@@ -33,10 +33,8 @@ class InitParam:
     @classmethod
     def parse(cls, text: str) -> Self:
         """Parse ESPnet's form, `MODEL:FROM:TO:EXCLUDED,EXCLUDED`, in which all but the model may be left out."""
-        require(
-            text.count(":") <= 3 and not text.startswith(":"), f"init_param: {text!r} is not MODEL:FROM:TO:EXCLUDED"
-        )
         model, source, target, excluded = (text + ":::").split(":")[:4]
+        require(model and text.count(":") <= 3, f"init_param: {text!r} is not MODEL:FROM:TO:EXCLUDED")
         left_out = tuple(_full_name(name) for name in excluded.split(",") if name)
         return cls(text, model, _full_name(source or "model"), _full_name(target or source or "model"), left_out)
 
@@ -185,11 +183,6 @@ class TrainConfig:
         return self.decoder_conf.get("max_tokens") or math.inf
 
     @classmethod
-    def own_keys(cls) -> list[str]:
-        """List the keys of a config that are not those of ESPnet's trainer."""
-        return [f.name for f in fields(cls) if f.name != "trainer"]
-
-    @classmethod
     def from_conf(cls, conf: Conf, where: str) -> Self:
         """Validate a config, as read from YAML, and fill in the defaults.
 
@@ -200,7 +193,7 @@ class TrainConfig:
             if key not in CONFIG_KEYS:
                 raise AacError(f"{where}: unknown key {key!r}{closest(str(key), CONFIG_KEYS)}")
         trainer = TrainerOptions.from_conf({key: conf[key] for key in TRAINER_KEYS if key in conf}, where)
-        values = {key: conf[key] for key in cls.own_keys() if key in conf}
+        values = {key: value for key, value in conf.items() if key not in TRAINER_KEYS}
         # One name stands for a list, and a list for weights of 1.
         for key in values.keys() & {"augmentations", "init_param", "losses", "own_start_token"}:
             if not isinstance(values[key], dict | list):
@@ -250,15 +243,14 @@ class TrainConfig:
         return conf | trainer
 
 
-CONFIG_KEYS = [*TrainConfig.own_keys(), *TRAINER_KEYS]
+CONFIG_KEYS = [key.name for key in fields(TrainConfig) if key.name != "trainer"] + TRAINER_KEYS
 
 
 def read_train_conf(path: Path) -> Conf:
     """Read a training YAML file into a mapping. It names the default components, so another one drops their `_conf`."""
-    names = {
-        kind: getattr(TrainConfig, kind) for kind in ("encoder", "postencoder", "decoder", "tokenizer", "embedder")
-    }
-    return read_config(path, names | {kind: getattr(TrainerOptions, kind) for kind in ("optim", "scheduler")})
+    defaults = TrainConfig().to_conf()
+    kinds = "encoder", "postencoder", "decoder", "tokenizer", "embedder", "optim", "scheduler"
+    return read_config(path, {kind: defaults[kind] for kind in kinds})
 
 
 def _full_name(name: str) -> str:

@@ -75,7 +75,8 @@ class EncoderScore:
 
     def embed(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Embed N texts for each member of the ensemble, as (N, E). An embedder that members share runs once."""
-        vectors = {key: embed(texts) for key, embed in {id(embed): embed for embed, _ in self.members}.items()}
+        distinct = {id(embed): embed for embed, _ in self.members}
+        vectors = {key: embed(texts) for key, embed in distinct.items()}
         for embed, size in self.members:
             if size != (found := vectors[id(embed)].shape[1]):
                 raise AacError(

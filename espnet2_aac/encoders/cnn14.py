@@ -110,15 +110,15 @@ def _read_checkpoint(path: Path) -> State:
         )
     with torch.serialization.safe_globals(_NUMPY_DATA):
         content = load_torch_file(path)
-    state = {}
-    for key, tensor in content.get("model", content).items():
+    published, state = content.get("model", content), {}
+    for key, tensor in published.items():
         for index in range(_BLOCKS):
             key = key.replace(f"conv_block{index + 1}.", f"blocks.{index}.")
         if not key.startswith(_UNUSED):
             state[key.replace("logmel_extractor.melW", "mel_filters")] = tensor
     if "blocks.0.conv1.weight" not in state:
         raise AacError(f"{path}: not a CNN14 checkpoint: it has no conv_block1")
-    basis = content.get("model", content).get("spectrogram_extractor.stft.conv_real.weight")
+    basis = published.get("spectrogram_extractor.stft.conv_real.weight")
     if basis is not None and basis.size(-1) != _FFT:
         raise AacError(f"{path}: a CNN14 for another sample rate; only the one at 32 kHz is supported")
     return state

@@ -138,7 +138,8 @@ class LanguageModel(Decoder):
         """
         memory = memory * length_mask(lengths, memory.size(1))[..., None]
         memory = F.pad(memory, (0, 0, 0, -memory.size(1) % self._stack))
-        audio, embed = self.projector(memory.reshape(len(memory), -1, self._stack * memory.size(2))), self._embedding
+        audio = self.projector(memory.reshape(len(memory), -1, self._stack * memory.size(2)))
+        embed = self.base.get_input_embeddings()
         opening, prompt = (embed(ids).expand(len(audio), -1, -1) for ids in (self.opening, self.prompt[:-1]))
         vectors = torch.cat([opening, audio.to(prompt.dtype)], dim=1)
         padding = audio.size(1) - (lengths + self._stack - 1) // self._stack
@@ -154,7 +155,7 @@ class LanguageModel(Decoder):
         if from_start:
             first = torch.where(tokens[:, :1] == self.vocabulary.eos_id, self.prompt[-1], tokens[:, :1])
             tokens = torch.cat([first, tokens[:, 1:]], dim=1)
-        return self._embedding(tokens)
+        return self.base.get_input_embeddings()(tokens)
 
     def run(self, inputs: Tensor, mask: Tensor, positions: Tensor, wanted: int | Tensor, **options: Any) -> Tensor:
         """Run the language model on vectors (B, P, size), and return its fp32 logits at the `wanted` positions.
@@ -168,10 +169,6 @@ class LanguageModel(Decoder):
         logits = self.base(inputs_embeds=inputs, attention_mask=mask, logits_to_keep=wanted, **options).logits
         logits = logits[:, -wanted:] if isinstance(wanted, int) else logits
         return logits[..., : self.vocabulary.size].float()  # an embedding may have rows to spare
-
-    @property
-    def _embedding(self) -> nn.Module:
-        return self.base.get_input_embeddings()
 
 
 class _TreeStepper(Stepper):

@@ -120,23 +120,23 @@ def _assemble(card: ModelCard, state: State, read: Read, where: Path) -> Trained
     """
     if unknown := [key for key in state if not str(key).startswith(_PARTS)]:
         raise AacError(f"{where}: not an espnet2_aac checkpoint: it has the tensor {unknown[0]!r}")
-    model_state, encoder, objective = (weights.with_prefix(state, prefix) for prefix in _PARTS)
-    if encoder:
-        trained_digest = encoder_digest(card.encoder.name, card.encoder.conf, encoder)
+    model_weights, encoder_weights, objective = (weights.with_prefix(state, prefix) for prefix in _PARTS)
+    if encoder_weights:
+        trained_digest = encoder_digest(card.encoder.name, card.encoder.conf, encoder_weights)
         card = replace(card, encoder=replace(card.encoder, digest=trained_digest))
     else:
-        encoder = encoder_state(card.encoder, *read(ENCODER_FILE))
+        encoder_weights = encoder_state(card.encoder, *read(ENCODER_FILE))
     if card.encoder.output_size != card.architecture.feature_size:
         raise AacError(f"{where}: its card has two sizes for the encoder's output")
     model = _restore(
-        lambda: CaptionModel(card.architecture).eval(), model_state, _works_on_meta(card.architecture), where
+        lambda: CaptionModel(card.architecture).eval(), model_weights, _works_on_meta(card.architecture), where
     )
-    return TrainedModel(
-        card, restore_encoder(card.encoder, encoder, where), model, _read_tokenizer(card, read), objective
-    )
+    encoder = restore_encoder(card.encoder, encoder_weights, where)
+    return TrainedModel(card, encoder, model, _read_tokenizer(card, read), objective)
 
 
 def _read_tokenizer(card: ModelCard, read: Read) -> CaptionTokenizer:
+    """Read a stored model's tokenizer, and check that it fits the vocabulary in the card."""
     data, where = read(TOKENIZER_FILE)
     return CaptionTokenizer.parse(data, card.architecture.vocabulary, where)
 

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from espnet2.layers.mask_along_axis import mask_along_axis
 from espnet2.layers.time_warp import time_warp
+from pydantic import PositiveInt
 from torch import Tensor
 
+from espnet2_aac.config.model import Dropout
 from espnet2_aac.config.training import SpecAugConf, TrainConfig
 from espnet2_aac.config.validation import build
 from espnet2_aac.encoders.base import pad, unpad
@@ -110,14 +112,9 @@ class TokenDropout:
     Args:
         share: The probability that a step is dropped.
         min_steps: How many steps always stay, since the downsampler needs as many as its kernel has.
-
-    Raises:
-        AacError: If either is out of range.
     """
 
-    def __init__(self, share: float = 0.2, min_steps: int = 1) -> None:
-        if not 0 <= share < 1 or min_steps < 1:
-            raise AacError("augmentations_conf of token_dropout: share must be from 0 to below 1, min_steps above 0")
+    def __init__(self, share: Dropout = 0.2, min_steps: PositiveInt = 1) -> None:
         self._share, self._min_steps = share, min_steps
 
     def tokens(self, grid: Tensor) -> Tensor:

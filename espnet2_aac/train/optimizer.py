@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from espnet2.schedulers.abs_scheduler import AbsBatchStepScheduler, AbsValEpochStepScheduler
 from espnet2.tasks.abs_task import optim_classes, scheduler_classes
+from pydantic import NonNegativeInt
 from torch import nn
 from torch.optim import Optimizer
 
@@ -24,9 +25,7 @@ class WarmupLinearDecay(AbsBatchStepScheduler):
     can be raised when resuming.
     """
 
-    def __init__(self, optimizer: Optimizer, warmup_steps: int = 1000) -> None:
-        if warmup_steps < 0:
-            raise ValueError("warmup_steps must be at least 0")
+    def __init__(self, optimizer: Optimizer, warmup_steps: NonNegativeInt = 1000) -> None:
         self._optimizer, self._warmup = optimizer, warmup_steps
         self._peaks = [group["lr"] for group in optimizer.param_groups]
         self._done = self._total = 0

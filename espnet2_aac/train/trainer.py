@@ -113,9 +113,8 @@ class AACTrainer(Trainer):
         """Compute the validation statistics, and caption validation clips if CIDEr-D or TensorBoard needs that."""
         options, reporter, ranks = arguments["options"], arguments["reporter"], arguments["distributed_option"]
         needs_cider, shows = options.run.config.trainer.scores_captions, options.use_tensorboard and not ranks.dist_rank
-        captions = ValidationCaptions(
-            options.run, model.module if isinstance(model, DistributedDataParallel) else model
-        )
+        unwrapped = model.module if isinstance(model, DistributedDataParallel) else model
+        captions = ValidationCaptions(options.run, unwrapped)
         batches = captions.collect(iterator, every_clip=needs_cider) if needs_cider or shows else iterator
         super().validate_one_epoch(model=model, iterator=batches, **arguments)
         if needs_cider:
