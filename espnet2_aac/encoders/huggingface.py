@@ -93,7 +93,7 @@ class TransformersEncoder(AudioEncoder):
         if len(wave) < _MIN_SAMPLES:
             raise AacError(f"too short for {self.config.model_type}, which needs {_MIN_SAMPLES} samples")
         by_type = {"whisper": self._encode_whisper, _AST: self._encode_ast}
-        encode = by_type.get(self.config.model_type, self._encode_wav2vec2)
+        encode = by_type.get(self.config.model_type, self._run_network)
         parts = math.ceil(len(wave) / self.window) if self.window else 1
         return torch.cat([encode(part) for part in wave.tensor_split(parts)])
 
@@ -104,12 +104,9 @@ class TransformersEncoder(AudioEncoder):
             batch = self.extractor(samples, sampling_rate=self.sample_rate, return_tensors="pt", **options)
         return batch[self.extractor.model_input_names[0]].to(wave.device)
 
-    def _encode_wav2vec2(self, wave: Tensor) -> Tensor:
-        return self._run_network(self._preprocess(wave))
-
-    def _run_network(self, inputs: Tensor) -> Tensor:
-        """Run the network on a batch of one, and return the chosen layers' outputs concatenated, (P, D)."""
-        output = self.network(inputs, output_hidden_states=bool(self._earlier_layers))
+    def _run_network(self, wave: Tensor) -> Tensor:
+        """Run the network on one waveform, and return the chosen layers' outputs concatenated, (P, D)."""
+        output = self.network(self._preprocess(wave), output_hidden_states=bool(self._earlier_layers))
         return torch.cat([*(output.hidden_states[n] for n in self._earlier_layers), output.last_hidden_state], 2)[0]
 
     def _encode_whisper(self, wave: Tensor) -> Tensor:
@@ -131,7 +128,7 @@ class TransformersEncoder(AudioEncoder):
 
         AST itself puts two class tokens first, and orders its patches by band.
         """
-        patches = self._run_network(self._preprocess(wave))[2:].unflatten(0, (self.bands, -1))
+        patches = self._run_network(wave)[2:].unflatten(0, (self.bands, -1))
         frames = 1 + (len(wave) - 400) // 160
         steps = max(1, (frames - self.config.patch_size) // self.config.time_stride + 1)
         return patches[:, :steps].transpose(0, 1).flatten(0, 1)

@@ -101,7 +101,10 @@ def _only_reader(path: Path) -> Read:
 
 
 def _load(path: Path, read: Read, allow_import: plug_ins.Allowed) -> TrainedModel:
-    """Read one model's card and weights, check that its plug-ins are allowed, and build it."""
+    """Read one model's card and weights, check that its plug-ins are allowed, and build it.
+
+    The weights have the keys `model.*`, and also `encoder.*` and the loss terms' `objective.*` if those were trained.
+    """
     card = parse_card(*read(CARD_FILE))
     plug_ins.require_trusted(card, path, allow_import)
     if path.suffix == ".pth":
@@ -109,17 +112,8 @@ def _load(path: Path, read: Read, allow_import: plug_ins.Allowed) -> TrainedMode
         state = checkpoint.get("model", checkpoint)  # checkpoint.pth holds the optimiser too
     else:
         state = weights.state_from_bytes(*read(path.name if path.suffix == ".safetensors" else WEIGHTS_FILE))
-    with plug_ins.naming_packages([card]):
-        return _assemble(card, state, read, path)
-
-
-def _assemble(card: ModelCard, state: State, read: Read, where: Path) -> TrainedModel:
-    """Build a `TrainedModel` from its card and its tensors.
-
-    `state` has the keys `model.*`. It also has `encoder.*` and the loss terms' `objective.*` if those were trained.
-    """
     if unknown := [key for key in state if not str(key).startswith(_PARTS)]:
-        raise AacError(f"{where}: not an espnet2_aac checkpoint: it has the tensor {unknown[0]!r}")
+        raise AacError(f"{path}: not an espnet2_aac checkpoint: it has the tensor {unknown[0]!r}")
     model_weights, encoder_weights, objective = (weights.with_prefix(state, prefix) for prefix in _PARTS)
     if encoder_weights:
         trained_digest = encoder_digest(card.encoder.name, card.encoder.conf, encoder_weights)
@@ -127,11 +121,11 @@ def _assemble(card: ModelCard, state: State, read: Read, where: Path) -> Trained
     else:
         encoder_weights = encoder_state(card.encoder, *read(ENCODER_FILE))
     if card.encoder.output_size != card.architecture.feature_size:
-        raise AacError(f"{where}: its card has two sizes for the encoder's output")
-    model = _restore(
-        lambda: CaptionModel(card.architecture).eval(), model_weights, _works_on_meta(card.architecture), where
-    )
-    encoder = restore_encoder(card.encoder, encoder_weights, where)
+        raise AacError(f"{path}: its card has two sizes for the encoder's output")
+    on_meta = _works_on_meta(card.architecture)
+    with plug_ins.naming_packages([card]):
+        model = _restore(lambda: CaptionModel(card.architecture).eval(), model_weights, on_meta, path)
+        encoder = restore_encoder(card.encoder, encoder_weights, path)
     return TrainedModel(card, encoder, model, _read_tokenizer(card, read), objective)
 
 

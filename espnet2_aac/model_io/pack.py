@@ -112,4 +112,4 @@ def _files(trained: TrainedModel, card: ModelCard) -> _Files:
     yield WEIGHTS_FILE, state_to_bytes(trained.model.state_dict(prefix="model."))
     yield ENCODER_FILE, state_to_bytes(trained.encoder.state_dict())
     yield TOKENIZER_FILE, trained.tokenizer.definition.encode()
-    yield (CARD_FILE, json.dumps(versioned("model", asdict(replace(card, weights=WEIGHTS_FILE))), indent=2).encode())
+    yield CARD_FILE, json.dumps(versioned("model", asdict(replace(card, weights=WEIGHTS_FILE))), indent=2).encode()

@@ -20,11 +20,9 @@ type Named = tuple[Registry, str]  # the kind of a part, and its name
 def plug_ins(card: ModelCard) -> list[Named]:
     """List all the parts of a model that are not built in, its embedder and scorers included."""
     weights = card.inference.get("rerank_conf")
-    rerankers = [
-        *([(EMBEDDERS, card.embedder.name)] if card.embedder else []),
-        *((SCORERS, name) for name in (weights if isinstance(weights, dict) else ())),
-    ]
-    return encoder_plug_ins(card.encoder) + model_plug_ins(card.architecture) + _not_built_in(rerankers)
+    embedder = [(EMBEDDERS, card.embedder.name)] if card.embedder else []
+    scorers = [(SCORERS, name) for name in weights] if isinstance(weights, dict) else []
+    return encoder_plug_ins(card.encoder) + model_plug_ins(card.architecture) + _not_built_in(embedder + scorers)
 
 
 def encoder_plug_ins(card: EncoderCard) -> list[Named]:

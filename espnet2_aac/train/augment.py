@@ -1,6 +1,5 @@
 """Augments training clips at one of three places: the waveform, the spectrogram or the encoder's output tokens."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -62,14 +61,14 @@ def build_augmenter(config: TrainConfig, has_waves: bool, has_spectrograms: bool
     Raises:
         AacError: If an augmentation can act at no place of this run.
     """
-    offered = list(itertools.compress(PLACES, (has_waves, has_spectrograms, True)))
+    is_offered = {"wave": has_waves, "spectrogram": has_spectrograms, "tokens": True}
     functions: dict[str, list[Callable[..., Tensor]]] = {place: [] for place in PLACES}
     for name, conf in config.augmentation_confs.items():
         augmentation = AUGMENTATIONS.build(name, conf)
         methods = [place for place in PLACES if hasattr(augmentation, place)]
         if not methods:
             raise AacError(f"the augmentation {name!r} needs one of the methods {', '.join(PLACES)}")
-        usable = [place for place in methods if place in offered]
+        usable = [place for place in methods if is_offered[place]]
         if not usable:
             hint = "its encoder has no parameter 'augment'" if has_waves else "give --feats_type raw"
             if config.extracted:
