@@ -58,6 +58,7 @@ class _StreamsConf:
     streams: tuple[Stream, ...]
 
     def __post_init__(self) -> None:
+        """Refuse fewer than two encoders, and an encoder that cannot be a stream."""
         require(len(self.streams) > 1, "streams must list at least two encoders")
         for name in (stream.encoder for stream in self.streams):
             require(name.lower() not in (*_STREAMS_NAMES, "extracted"), f"a stream's encoder cannot be {name!r}")
@@ -179,6 +180,7 @@ class Architecture:
     fusion: Fusion | None = None  # None: the paper's downsampler
 
     def __post_init__(self) -> None:
+        """Refuse sizes and token ids that do not fit each other."""
         require(not self.fusion or sum(self.fusion.sizes) == self.feature_size, "the fusion's sizes do not add up")
         require(max(self.eos_id, self.pad_id) < self.vocab_size, "eos_id and pad_id must be below vocab_size")
         if self.decoder.lower() == "bart":
@@ -187,4 +189,5 @@ class Architecture:
 
     @property
     def vocabulary(self) -> Vocabulary:
+        """The tokenizer's size and special tokens, as a decoder gets them."""
         return Vocabulary(self.vocab_size, self.eos_id, self.pad_id)

@@ -56,6 +56,7 @@ class TrainerOptions(ResumableOptions):
     start_from: str | None = None  # not ESPnet's: a checkpoint of the phase before, in place of its best epoch
 
     def __post_init__(self) -> None:
+        """Refuse AMP together with TF32, a `start_from` that is no file name, and wandb if it is not installed."""
         require(not (self.use_amp and self.use_tf32), "use_amp and use_tf32 exclude each other")
         if self.start_from is not None:
             is_file_name = self.start_from.endswith(".pth") and "/" not in self.start_from

@@ -55,6 +55,7 @@ class LossConf:
     infonce_temperature: PositiveFloat = 0.5
 
     def __post_init__(self) -> None:
+        """Refuse an InfoNCE weight that is not positive."""
         require(self.infonce_weight > 0, "infonce_weight must be above 0; 'embedder: none' drops that loss")
 
 
@@ -122,6 +123,7 @@ class TrainConfig:
     trainer: TrainerOptions = field(default_factory=TrainerOptions)
 
     def __post_init__(self) -> None:
+        """Refuse settings that contradict each other or would have no effect."""
         require(self.freeze_encoder or self.feats_type == "raw", "freeze_encoder: false needs --feats_type raw")
         require(self.extracted or self.encoder.lower() != EXTRACTED, "encoder: extracted needs feats_type: extracted")
         require(self.fusion or not self.fusion_conf, "fusion_conf needs a fusion")

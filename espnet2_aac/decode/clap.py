@@ -30,11 +30,13 @@ class ClapScore:
 
     @staticmethod
     def assets(conf: Conf) -> list[Asset]:
+        """List the CLAP model as a download."""
         return [hub_asset(conf["model"], _layout)]
 
     @torch.no_grad()
     @inference_kernels()
     def __call__(self, clip: Candidates) -> list[float]:
+        """Return the cosine of each candidate caption and the clip's audio, as CLAP embeds them."""
         wave = clip.audio(self._extractor.sampling_rate)
         # The extractor would crop longer audio at random, so every window is embedded and they are averaged.
         windows = np.array_split(wave, math.ceil(len(wave) / self._extractor.nb_max_samples))

@@ -51,6 +51,7 @@ class DecoderScore:
     device: str
 
     def __call__(self, clip: Candidates) -> list[float]:
+        """Return each candidate's mean log-probability per token."""
         return [hypothesis.log_prob for hypothesis in clip.hypotheses]
 
 
@@ -61,6 +62,7 @@ class ConsensusScore:
     device: str
 
     def __call__(self, clip: Candidates) -> list[float]:
+        """Return each candidate's n-gram agreement with the clip's other samples."""
         return consensus_scores(clip.texts, [hypothesis.count for hypothesis in clip.hypotheses])
 
 
@@ -92,6 +94,7 @@ class EncoderScore:
         ends = np.cumsum([size for _, size in self.members])[:-1]
 
         def score(clip: Candidates, text: str) -> float:
+            """Return the cosine of a clip's and a caption's embeddings, averaged over the ensemble's members."""
             parts = zip(np.split(np.array(clip.audio_embedding), ends), by_member, strict=True)
             # An exact mean, which neither the members' order nor a repeated member changes.
             return statistics.mean(_cosine(audio, vectors[text]) for audio, vectors in parts)
@@ -164,4 +167,5 @@ def _unit_vector(words: list[str], order: int) -> dict[tuple[str, ...], float]:
 
 
 def _cosine(audio: np.ndarray, caption: np.ndarray) -> float:
+    """Compute the cosine similarity of an audio embedding and a caption embedding."""
     return float(audio @ caption / max(np.linalg.norm(audio) * np.linalg.norm(caption), 1e-12))

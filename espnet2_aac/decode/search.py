@@ -32,6 +32,7 @@ class EnsembleStepper(Stepper):
         self._members = members
 
     def log_probs(self) -> Tensor:
+        """Return the logarithm of the members' mean next-token probabilities."""
         members = torch.stack([member.log_probs() for member in self._members])
         top = members.amax(dim=0).clamp(min=torch.finfo(members.dtype).min)
         # Summed in fp64, so that neither the members' order nor a member that is there twice changes a result.

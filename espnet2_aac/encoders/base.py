@@ -149,6 +149,7 @@ def encode_waves(
     batch: list[Tensor] = []
 
     def extract() -> list[Tensor]:
+        """Encode the waveforms that have been gathered so far as one batch."""
         with arithmetic:
             return extract_features(encoder, batch) if batch else []
 
@@ -173,6 +174,7 @@ class Extracted(AudioEncoder):
         return self._size
 
     def forward(self, wave: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Check the shape of a batch of extracted features, and return it unchanged."""
         if wave.ndim != 3:
             raise AacError("the encoder 'extracted' takes the features of a feats.scp, and no audio")
         if wave.size(2) != self._size:

@@ -67,6 +67,7 @@ class BeatsSizes:
     max_distance: int = 800
 
     def __post_init__(self) -> None:
+        """Refuse sizes that are not positive or do not divide the width."""
         require(min(vars(self).values()) > 0, "every size must be above 0")
         require(self.width % self.heads == 0, "width must be a multiple of heads")
         require(self.width % self.position_groups == 0, "width must be a multiple of position_groups")
@@ -111,12 +112,14 @@ class Beats(AudioEncoder):
 
     @staticmethod
     def assets(conf: Conf) -> list[Asset]:
+        """List the checkpoint as a download, unless the encoder is untrained."""
         return [] if conf["checkpoint"] is None else [hub_asset(conf["checkpoint"], _layout)]
 
     def output_size(self) -> int:
         return self.sizes.width * len(self._layers)
 
     def portable_conf(self) -> Conf:
+        """Return the settings that build the same network without reading any file."""
         return {"checkpoint": None, "layer": self.layer, "sizes": asdict(self.sizes)}
 
     def forward(self, wave: Tensor, lengths: Tensor, augment: Augment | None = None) -> tuple[Tensor, Tensor]:
@@ -296,6 +299,7 @@ class _Block(nn.Module):
         return self._feed_forward(x)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
+        """Apply the block's feed-forward layers, with their residual connection and normalisation."""
         return self.final_norm(self.fc2(F.gelu(self.fc1(x))).add(x, alpha=self.residual_scale))
 
 

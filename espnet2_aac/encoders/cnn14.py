@@ -67,6 +67,7 @@ class Cnn14(AudioEncoder):
         return super().train(False)
 
     def portable_conf(self) -> Conf:
+        """Return the settings that build the same network without reading any file."""
         return {"checkpoint": None, "channels": self.channels}
 
     def forward(self, wave: Tensor, lengths: Tensor, augment: Augment | None = None) -> tuple[Tensor, Tensor]:

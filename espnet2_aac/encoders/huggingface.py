@@ -73,6 +73,7 @@ class TransformersEncoder(AudioEncoder):
 
     @staticmethod
     def assets(conf: Conf) -> list[Asset]:
+        """List the pretrained model as a download, unless a stored model's configs take its place."""
         needed = conf["model"] is not None and conf["described"] is None
         return [hub_asset(conf["model"], hub_layouts.audio_model)] if needed else []
 
@@ -80,6 +81,7 @@ class TransformersEncoder(AudioEncoder):
         return self.config.hidden_size * (len(self._earlier_layers) + 1)
 
     def portable_conf(self) -> Conf:
+        """Return the settings that build the same network without reading any file."""
         config = {key: value for key, value in self.config.to_dict().items() if not key.startswith("_")}
         described = {"config": config, "extractor": self.extractor.to_dict()}
         return {"layer": self.layer, "pad_to_window": self.pad_to_window, "described": described}

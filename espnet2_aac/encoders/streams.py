@@ -34,6 +34,7 @@ class Streams(AudioEncoder):
 
     @staticmethod
     def assets(conf: Conf) -> list[Asset]:
+        """List the downloads of all the encoders."""
         streams = streams_of(STREAMS, conf)
         return [asset for stream in streams for asset in ENCODERS.assets(stream.encoder, stream.encoder_conf)]
 
@@ -41,6 +42,7 @@ class Streams(AudioEncoder):
         return sum(member.output_size() for member in self.members)
 
     def portable_conf(self) -> Conf:
+        """Return the settings that build the same network without reading any file."""
         pairs = zip(self.named, self.members, strict=True)
         return {"streams": [vars(Stream(s.encoder, portable_conf(member, s.encoder_conf))) for s, member in pairs]}
 

@@ -70,6 +70,7 @@ class Bart(Decoder):
 
     @staticmethod
     def assets(conf: Conf) -> list[Asset]:
+        """List the pretrained BART as a download, if the settings name one."""
         return [hub_asset(conf["pretrained"], hub_layouts.text_model)] if conf["pretrained"] else []
 
     @staticmethod
@@ -81,6 +82,7 @@ class Bart(Decoder):
         return self.logits(self._hidden(memory, memory_lengths, tokens))
 
     def start(self, encoded: Encoded) -> Stepper:
+        """Return a stepper that decodes these clips with a cache of keys and values."""
         return _BartStepper(self, encoded)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -88,6 +90,7 @@ class Bart(Decoder):
         return F.linear(hidden, self.bart.embed_tokens.weight, self.output_bias)
 
     def _logits_at(self, wanted: Tensor, memory: Tensor, memory_lengths: Tensor, tokens: Tensor) -> Tensor:
+        """Compute the logits of only those tokens where `wanted` (B, L) is True."""
         return self.logits(self._hidden(memory, memory_lengths, tokens)[wanted])
 
     def _hidden(self, memory: Tensor, memory_lengths: Tensor, tokens: Tensor) -> Tensor:
@@ -101,6 +104,7 @@ class _Attention(BartAttention):
     """BART's attention layer, which uses a stepper's cache when it is given one."""
 
     def forward(self, hidden_states: Tensor, stepper: "_BartStepper | None" = None, **others: Any) -> Any:
+        """Attend through the stepper's cache if there is a stepper, and otherwise as transformers does."""
         if stepper is None:
             return super().forward(hidden_states, **others)
         attend = stepper.attend_to_prefix if others.get("key_value_states") is None else stepper.attend_to_memory
@@ -126,6 +130,7 @@ class _BartStepper(Stepper):
         self._past = encoded.memory.new_empty(_FIRST_POSITIONS, count, len(decoder.bart.layers), 2, width)
 
     def extend(self, parents: Tensor, tokens: Tensor) -> None:
+        """Reorder the cached keys and values for the new prefixes, growing the cache if needed, and add the tokens."""
         past, (positions, rows, *rest) = self._past[: self.tokens.size(1)], self._past.shape
         if len(past) == positions or len(parents) > rows:
             positions = 2 * positions if len(past) == positions else positions
@@ -138,6 +143,7 @@ class _BartStepper(Stepper):
         super().extend(parents, tokens)
 
     def log_probs(self) -> Tensor:
+        """Run the layers on each prefix's newest token, and return the log-probabilities of the next one."""
         bart, last = self._decoder.bart, self.tokens[:, -1:]
         self._places, most = self._places_by_clip()
         self._queries = self._memory.new_zeros(len(self._memory), most, self._memory.size(2))

@@ -33,6 +33,7 @@ def check_encoder(name: str, conf: Conf | None = None) -> None:
     """
 
     def expect(condition: object, broken: str) -> None:
+        """Raise an error that names the `broken` rule unless `condition` holds."""
         if not condition:
             raise AacError(f"the encoder {name!r} breaks the contract: {broken}")
 
@@ -94,6 +95,7 @@ def first_flaw(decoder: Decoder, encoded: Encoded) -> str | None:
     """
 
     def log_probs(clips: Tensor, tokens: Tensor) -> Tensor:
+        """Compute the decoder's next-token log-probabilities for these clips by teacher forcing."""
         return decoder(encoded.memory[clips], encoded.lengths[clips], tokens).log_softmax(dim=-1)
 
     clips, size = torch.arange(len(encoded.memory)), decoder.vocabulary.size

@@ -26,6 +26,7 @@ class AlongFeatures(nn.Module):
         self.downsample = _Downsampler(hidden_size, model_conf)
 
     def forward(self, streams: Sequence[Tensor], lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Fuse streams, each (B, P, size), into steps (B, T, width), and return them with their lengths."""
         joined = torch.cat([norm(stream) for norm, stream in zip(self.norms, streams, strict=True)], dim=2)
         return self.downsample(self.mix(joined), lengths)
 
@@ -40,6 +41,7 @@ class AlongTime(nn.Module):
         self.stretch = len(sizes)
 
     def forward(self, streams: Sequence[Tensor], lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Fuse streams, each (B, P, size), into steps (B, streams × T, width), and return them with their lengths."""
         parts = zip(self.downsamplers, self.norms, streams, strict=True)
         steps = [unpad(*downsample(norm(stream), lengths)) for downsample, norm, stream in parts]
         return pad([torch.cat(clip) for clip in zip(*steps, strict=True)])
@@ -53,4 +55,5 @@ class _Downsampler(nn.Module):
         self.conv, self._conf = nn.Conv1d(size, conf.width, conf.kernel, conf.downsample_stride), conf
 
     def forward(self, tokens: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Convolve padded tokens, and return the fewer steps with their lengths."""
         return self.conv(tokens.transpose(1, 2)).transpose(1, 2), self._conf.steps(lengths)

@@ -128,6 +128,7 @@ class LanguageModel(Decoder):
         return torch.cat(logits)
 
     def start(self, encoded: Encoded) -> Stepper:
+        """Return a stepper for these clips, which caches each clip's audio once if the language model allows it."""
         return _TreeStepper(self, encoded) if self._shares_prefix else super().start(encoded)
 
     def prefix(self, memory: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -187,10 +188,12 @@ class _TreeStepper(Stepper):
         decoder.run(prefix, self._visible.long(), _position_ids(self._visible), 1, cache=self._cache, use_cache=True)
 
     def extend(self, parents: Tensor, tokens: Tensor) -> None:
+        """Give each new prefix its parent's attention mask, and add the tokens."""
         self._visible = self._visible[parents.to(self._visible.device)]
         super().extend(parents, tokens)
 
     def log_probs(self) -> Tensor:
+        """Add each prefix's newest token to the cache, and return the log-probabilities of the next one."""
         places, most = self._places_by_clip()
         shape, step = (len(self._lengths), most), self.tokens.size(1) - 1
         newest = self._decoder.embed(self.tokens[:, -1:], from_start=step == 0)[:, 0]
@@ -261,10 +264,12 @@ def _keep_frozen_out_of_state(base: nn.Module) -> None:
     left_out = base.state_dict().keys() - trained
 
     def on_save(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: object) -> None:
+        """Delete the frozen tensors from a state dict that is being made."""
         for name in left_out:
             del state[prefix + name]
 
     def on_load(_: nn.Module, keys: Any) -> None:
+        """Remove the frozen tensors from the keys that loading reports as missing."""
         keys.missing_keys[:] = [key for key in keys.missing_keys if key.partition("base.")[2] not in left_out]
 
     base.register_state_dict_post_hook(on_save)

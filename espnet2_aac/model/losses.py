@@ -47,6 +47,7 @@ class CrossEntropy:
     label_smoothing: float
 
     def __call__(self, forward: Forward) -> Tensor:
+        """Compute the cross-entropy of a batch's logits and true tokens."""
         return F.cross_entropy(forward.logits.float(), forward.targets, label_smoothing=self.label_smoothing)
 
 
@@ -57,6 +58,7 @@ class InfoNce:
     temperature: float
 
     def __call__(self, forward: Forward) -> Tensor:
+        """Compute the contrastive loss of a batch's audio and caption embeddings."""
         if forward.encoded.embedding is None or forward.caption_embeddings is None:
             raise AacError("the loss term info_nce needs an embedder")
         return info_nce(forward.encoded.embedding, forward.caption_embeddings, self.temperature)

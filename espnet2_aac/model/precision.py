@@ -66,6 +66,7 @@ def int8_product(weight: Tensor, pack: bool) -> Product:
     sums, multiply = integers.sum(dim=1) * scales, _byte_product(integers, scales, pack)
 
     def product(x: Tensor, bias: Tensor | None) -> Tensor:
+        """Quantise `x`, multiply it by the integer weight, and scale the result back to fp32."""
         levels, step, least = _to_bytes(x)
         y = multiply(levels)
         y = y.mul_(step) if bias is None else torch.addcmul(bias, y, step, out=y)
@@ -129,6 +130,7 @@ class Arithmetic(TorchFunctionMode):
             self._handlers |= {function: _in_bf16(function) for function in (F.conv1d, F.conv2d)}
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Intercept a torch call, and run it in this precision if it is a matrix product or a convolution."""
         handler = self._handlers.get(function)
         result = handler(*args) if handler and not kwargs and _is_plain_inference(args) else None
         return function(*args, **(kwargs or {})) if result is None else result
@@ -137,6 +139,7 @@ class Arithmetic(TorchFunctionMode):
         """Return a version of `function` that runs inside this context."""
 
         def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+            """Call the function in this precision."""
             with self:
                 return function(*args, **kwargs)
 

@@ -170,6 +170,7 @@ class _TensorLimit(weights.BlankParameters):
         self._left = most
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Count each tensor that a layer allocates, and raise once there are too many."""
         if function is torch.empty:
             self._left -= 1
         if self._left < 0:

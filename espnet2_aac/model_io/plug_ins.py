@@ -37,6 +37,7 @@ def model_plug_ins(architecture: Architecture) -> list[Named]:
 
 
 def _not_built_in(named: list[Named]) -> list[Named]:
+    """Keep only those of the named parts that are plug-ins."""
     return [(registry, name) for registry, name in named if name.lower() not in registry.built_in]
 
 

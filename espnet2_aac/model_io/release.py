@@ -79,6 +79,7 @@ def _infer_architecture(config: Conf, published: State) -> Architecture:
     """Infer the model's sizes from the shapes of the release's tensors, since its config lacks most of them."""
 
     def layers(prefix: str) -> int:
+        """Count the layers that the release's tensors have under the module `prefix`."""
         return len({match[1] for key in published if (match := re.match(rf"{prefix}\.layers\.(\d+)", key))})
 
     width, feature_size, kernel = published["downsample_conv.weight"].shape

@@ -50,9 +50,11 @@ class SentenceEmbedder:
 
     @staticmethod
     def assets(conf: Conf) -> list[Asset]:
+        """List the sentence-transformers model as a download."""
         return [hub_asset(conf["model"], hub_layouts.sentence_model)]
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
+        """Embed N captions as an array (N, E)."""
         return self._model.encode(list(texts), prompt="", batch_size=self._batch_size, show_progress_bar=False)
 
 
@@ -70,6 +72,7 @@ class HashedWords:
         self._size, self._pair_weight = size, pair_weight
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
+        """Embed N captions as unit vectors (N, size), from hashes of their words and pairs of words."""
         vectors = np.zeros((len(texts), self._size), np.float32)
         for vector, words in zip(vectors, map(str.split, texts), strict=True):
             pairs = map(" ".join, itertools.pairwise(words))

@@ -40,6 +40,7 @@ def detector_asset(name: str = FLUENCY_DETECTOR) -> Asset:
     """
 
     def missing_bytes() -> int:
+        """Return the size of the detector's download, or 0 if nothing has to be downloaded."""
         from espnet2_aac.pretrained.download import remote_size
 
         if detector_path(name).is_file() or name not in _SHA256:
@@ -137,6 +138,8 @@ def _untrained_classifier(config: Any) -> Any:
     from transformers import AutoModel
 
     class Classifier(BERTFlatClassifier):
+        """FENSE's classifier of errors: BERT with one linear layer on top."""
+
         def __init__(self) -> None:
             nn.Module.__init__(self)  # the parent's would download BERT's weights, which the checkpoint replaces
             self.encoder = AutoModel.from_config(config, trust_remote_code=False)

@@ -46,6 +46,7 @@ class Instructor:
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
+        """Embed N captions as an array (N, E), in batches of similar length."""
         tokens = self._encoder.tokenizer([self._instruction + text for text in texts])["input_ids"]
         lengths, by_length = torch.tensor(list(map(len, tokens))).sort(stable=True)
         embeddings = []

@@ -41,13 +41,16 @@ class WarmupLinearDecay(AbsBatchStepScheduler):
         self._set_learning_rates()
 
     def state_dict(self) -> dict[str, int]:
+        """Return the number of updates done, for a checkpoint."""
         return {"updates": self._done}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
+        """Go on from a checkpoint's number of updates."""
         self._done = state["updates"]
         self._set_learning_rates()
 
     def _set_learning_rates(self) -> None:
+        """Set each parameter group's learning rate to the schedule's value for the next update."""
         for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
             group["lr"] = peak * learning_rate_factor(self._done, self._warmup, self._total)
 

@@ -30,6 +30,7 @@ class EpochStatus:
     valid: dict[str, float] = field(default_factory=dict)  # the statistics, once the epoch has been validated
 
     def __str__(self) -> str:
+        """Format the epoch, its loss and the time left as one line of progress."""
         if self.valid:
             valid = ", ".join(form.format(self.valid[name]) for name, form in _SHOWN.items() if name in self.valid)
             state = f": loss {self.loss:.3f}; validation {valid}"

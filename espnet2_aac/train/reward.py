@@ -41,6 +41,7 @@ class RewardConf:
     fluency_detector: str = FLUENCY_DETECTOR
 
     def __post_init__(self) -> None:
+        """Refuse a reward in which no part that rates a caption has any weight."""
         require(self.cider_d or self.similarity or self.fluency, "cider_d, similarity or fluency must be above 0")
 
 

@@ -68,6 +68,7 @@ class TrainingRun:
 
     @cached_property
     def tokenizer(self) -> "CaptionTokenizer":
+        """The loaded tokenizer of the run's captions."""
         return self.workspace.tokenizer.load()
 
     @cached_property
@@ -121,6 +122,7 @@ class TrainingRun:
             raise AacError(f"{data}: no captions to train or validate on. Has stage 2 (6 for mix-ups) run?")
 
         def example(key: str, digest: str, *sources: Any) -> Example:
+            """Join one clip with its captions into an `Example`, or raise if it has none."""
             if key not in captions:
                 raise AacError(f"{data / 'captions'}: has no caption of {key!r}; delete it and run stage 6 again")
             return Example(key, set_name, captions[key], digest, *sources)

@@ -63,6 +63,7 @@ def load_part(model: nn.Module, part: InitParam, workspace: Workspace, config: T
             raise AacError(f"{where}: {name!r}, which is to be left out, is no part of {part.source!r}")
 
     def renamed(name: str) -> str:
+        """Turn a tensor's name in the other model into its name in the model that is trained."""
         return part.target + name.removeprefix(part.source)
 
     loaded = {renamed(key): value for key, value in _select(stored, part.source, part.excluded).items()}
