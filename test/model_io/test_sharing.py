@@ -28,6 +28,7 @@ def test_a_decoding_that_was_not_scored_claims_no_score(work):
     assert not card.data.eval_results and "Not scored." in card.text
 
 
+@pytest.mark.slow
 def test_the_folder_works_by_its_id_on_a_hub(work, tmp_path):
     work.run("share", "share")
     clip = tiny.write_noise(tmp_path / "a.wav")
