@@ -7,6 +7,7 @@ Each conversion recognises its own old files, and so runs once and may be interr
 import json
 import logging
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -56,6 +57,7 @@ def pending_conversions(root: Path) -> Iterator[Callable[[], None]]:
         for path in root.glob(f"{pattern}/{STAMP_FILE}"):
             if _version(path) == 1:
                 yield partial(_add_checksums, path)
+    yield from (partial(_link_import, path) for path in root.glob("exp/*/imported") if not path.is_symlink())
     for path in root.glob("downloads/models/*/component.json"):
         if not path.with_name(STAMP_FILE).exists() and formats.load_if_whole("component", path):
             yield partial(_stamp_component, path)
@@ -241,6 +243,13 @@ def _is_as_written(path: Path) -> bool:
         best = [nbest.hypotheses[0].text for nbest in read_ranked(path.with_name("ranked.jsonl")).values()]
         return best == [row.captions[0] for row in read_candidates(path)]
     return False
+
+
+def _link_import(path: Path) -> None:
+    """Name an imported model's folder after its key, and leave a link. Up to format 2, a tag had one such folder."""
+    folder = path.with_name(f"imported-{Stamp(path, 'import', '').stored_key()}")
+    path.rename(tempfile.mkdtemp(prefix=f"{folder.name}.", dir=path.parent) if folder.exists() else folder)
+    path.symlink_to(folder.name)
 
 
 def _stamp_component(path: Path) -> None:

@@ -1,6 +1,5 @@
 """Finds the model that stages 10 to 14 use: the trained one, a checkpoint, one from elsewhere, or an ensemble."""
 
-import tempfile
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -76,15 +75,6 @@ class Import(WholeResult):
         link = self.folder.with_name(IMPORT_LINK)
         link.unlink(missing_ok=True)
         link.symlink_to(self.folder.name)
-
-
-def link_plain_imports(workdir: Path) -> None:
-    """Replace each `imported` that is a plain folder, as an older release or `cp -L` leaves it, by a link."""
-    for path in workdir.glob(f"exp/*/{IMPORT_LINK}"):
-        if not path.is_symlink():
-            folder = path.with_name(f"{IMPORT_LINK}-{Stamp(path, Import.name, '').stored_key()}")
-            path.rename(tempfile.mkdtemp(prefix=f"{folder.name}.", dir=path.parent) if folder.exists() else folder)
-            path.symlink_to(folder.name)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from espnet2_aac.recipe.checks import DataReview, ModelCheck, require_current_le
 from espnet2_aac.recipe.decoding import decodings, formatted_for_decoding
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import Mixups, mixup_sets
-from espnet2_aac.recipe.model_source import Import, link_plain_imports
+from espnet2_aac.recipe.model_source import Import
 from espnet2_aac.recipe.publishing import Packing, Sharing, refuse_to_replace_input
 from espnet2_aac.recipe.reranking import Reranker, Reranking
 from espnet2_aac.recipe.scoring import Retrieval, Scoring
@@ -162,7 +162,6 @@ def _upgrade(experiment: Experiment) -> None:
     root = Path(experiment.workdir)
     with locked([root / ".upgrade.lock"], quiet=True):
         renamed = replace(experiment).workspace.upgrade()
-        link_plain_imports(root)
         for phase in experiment.phases:
             with suppress(AacError):
                 Training(experiment, phase).upgrade(renamed)
