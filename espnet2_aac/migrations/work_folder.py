@@ -20,9 +20,9 @@ from espnet2_aac.audio.clips import read_clip
 from espnet2_aac.cache.keys import code_digest, digest, file_digest, names_local_path
 from espnet2_aac.cache.shards import ShardedResult
 from espnet2_aac.cache.stamps import STAMP_FILE, Stamp, is_whole_zip
-from espnet2_aac.config import Conf
+from espnet2_aac.config import Conf, read_yaml
 from espnet2_aac.config.model import streams_of
-from espnet2_aac.config.training import InitParam
+from espnet2_aac.config.training import CONFIG_KEYS, InitParam, TrainConfig
 from espnet2_aac.corpora import esc10, scenes, synth
 from espnet2_aac.data import formats
 from espnet2_aac.data.atomic import write_json
@@ -137,6 +137,14 @@ def rekey_training(folder: Path, renamed: Mapping[str, str], input_files: Mappin
         key = digest(summary["max_epoch"], inputs.get("start"))
         Stamp(folder, "training", key, ("summary.json", *_MODEL_FILES)).write()
     formats.save("training", folder / "settings.json", record | {"inputs": inputs, "files": dict(input_files)})
+
+
+def options_of_old_phase(folder: Path) -> dict[str, Any]:
+    """Return what is known of the options that trained a phase. Up to format 2, that is only its config."""
+    if not (path := folder / "train.yaml").exists():
+        return {}
+    conf = {key: value for key, value in read_yaml(path).items() if key in CONFIG_KEYS}
+    return {folder.name: TrainConfig.from_conf(conf, str(path))}
 
 
 def has_old_shards(root: Path) -> bool:

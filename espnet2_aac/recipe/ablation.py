@@ -54,7 +54,7 @@ def variant_of(experiment: Experiment, model: str, decoding: str) -> Experiment:
         raise AacError("the ablation starts from a full model, which is pre-trained here with mix-ups and an embedder")
     paper: Conf = {"method": "sample", "rerank_conf": PAPER_WEIGHTS, "scorers_conf": {}, "tune_rerank": False}
     inference = replace(experiment.inference, **paper | _DECODINGS[decoding])
-    decoded = replace(experiment, inference=inference, inference_tag=f"{experiment.inference_tag}_{decoding}")
+    decoded = replace(experiment, inference=inference, inference_tag=f"{experiment.inference_tag}_ablation_{decoding}")
     if model == "full":
         return decoded
     variant = replace(decoded, tag=f"{experiment.tag}_{model}", pretrain_tag="", finetune_tag="")

@@ -43,33 +43,41 @@ class DataReview(WholeResult):
     @cached_property
     def stamp(self) -> Stamp:
         """The stamp of the stored remarks, whose key covers them and the leaks."""
-        return Stamp(self.experiment.folder, self.name, digest(self._leaks, self._remarks), (_NOTES_FILE,))
+        return Stamp(self.experiment.folder, self.name, digest(self._test_leaks, self._remarks), (_NOTES_FILE,))
 
     def begin(self) -> list[Piece]:
         """Do the whole review at once, since it is too little for a job."""
-        self.make([], "cpu")  # too little for a job
+        self.make([], "cpu")
         return []
 
     def write(self, device: str) -> None:
         """Warn of each leak, and store the remarks on the training audio."""
-        for leak in self._leaks:
+        for leak in [*self._validation_leaks, *self._test_leaks]:
             logger.warning("%s", leak)
         write_text(self.folder / _NOTES_FILE, "".join(f"{remark}\n" for remark in self._remarks))
 
     @cached_property
     def _remarks(self) -> list[str]:
-        """The remarks that stage 3 made on the audio of the training sets."""
+        """What every result must repeat: leaks of the validation set, and stage 3's remarks on the training audio."""
         dumps = map(self.experiment.workspace.recorded, self.experiment.training_sets)
-        return [remark for dump in dumps for remark in remarks_on(dump)]
+        return self._validation_leaks + [remark for dump in dumps for remark in remarks_on(dump)]
 
     @cached_property
-    def _leaks(self) -> list[str]:
-        """A sentence for each validation or test set that shares clips with a set that trains or chooses the model."""
+    def _validation_leaks(self) -> list[str]:
+        """A sentence for each training set that shares clips with the validation set."""
+        return list(overlaps(self.experiment.workspace, self._trained, self.experiment.valid_set))
+
+    @cached_property
+    def _test_leaks(self) -> list[str]:
+        """A sentence for each test set that shares clips with a set that trains or chooses the model."""
         experiment, workspace = self.experiment, self.experiment.workspace
-        trained = [workspace.seen_set(name, "training") for name in experiment.training_sets]
-        chosen = workspace.seen_set(experiment.valid_set, "validation")
-        leaks = [*overlaps(workspace, trained, experiment.valid_set)]
-        return leaks + [leak for name in experiment.test_sets for leak in overlaps(workspace, [*trained, chosen], name)]
+        seen = [*self._trained, workspace.seen_set(experiment.valid_set, "validation")]
+        return [leak for name in experiment.test_sets for leak in overlaps(workspace, seen, name)]
+
+    @cached_property
+    def _trained(self) -> list[SeenSet]:
+        """The training sets, with the digests of their clips."""
+        return [self.experiment.workspace.seen_set(name, "training") for name in self.experiment.training_sets]
 
 
 def overlaps(workspace: Workspace, seen: Iterable[SeenSet], scored_set: str) -> Iterator[str]:

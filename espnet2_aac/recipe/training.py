@@ -11,8 +11,7 @@ import yaml
 from espnet2_aac.cache.keys import code_digest, digest, file_digest, input_files
 from espnet2_aac.cache.results import Piece, WholeResult
 from espnet2_aac.cache.stamps import Stamp
-from espnet2_aac.config import Conf, read_yaml
-from espnet2_aac.config.training import CONFIG_KEYS, TrainConfig
+from espnet2_aac.config import Conf
 from espnet2_aac.data.atomic import write_text
 from espnet2_aac.dumps.components import encoder_id
 from espnet2_aac.errors import AacError
@@ -53,17 +52,15 @@ _OPTIONS_OF_PHASES = {
 def as_trained(experiment: Experiment) -> Experiment:
     """Return the experiment with the options and configs that its stored model was trained with.
 
-    A run from stage 10 on need not repeat them. Of a phase that stored no options, only the config is known.
+    A run from stage 10 on need not repeat them.
     """
     for name, options in _OPTIONS_OF_PHASES.items():
         for folder in [phase.folder for phase in experiment.phases if phase.name == name]:
-            stored: Conf = {}
             if (folder / PLAN_FILE).exists():
                 plan = Experiment.load(folder / PLAN_FILE)
                 stored = {option: getattr(plan, option) for option in options}
-            elif (path := folder / "train.yaml").exists():
-                conf = {key: value for key, value in read_yaml(path).items() if key in CONFIG_KEYS}
-                stored = {name: TrainConfig.from_conf(conf, str(path))}
+            else:
+                stored = work_folder.options_of_old_phase(folder)
             experiment = replace(experiment, **stored)
     return experiment
 

@@ -114,7 +114,6 @@ def test_a_segment_that_overshoots_its_recording_is_remarked_on(work):
     assert "(segment web1): ends 0.8 s after" in remark
 
 
-@pytest.mark.slow
 def test_leaks_and_overshooting_segments_are_warned_of_and_stated(work, caplog):
     paths = add_set(work, "web", [1, 1, 1])
     shutil.copy(read_mapping(work.root / "data/synth_valid/wav.scp")["synth_valid-00003"], paths[0])
