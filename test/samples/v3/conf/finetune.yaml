@@ -1,0 +1,1 @@
+max_epoch: 1
