@@ -37,7 +37,8 @@ class Result(ABC):
 
     @property
     @abstractmethod
-    def folder(self) -> Path: ...
+    def folder(self) -> Path:
+        """The folder that holds the result."""
 
     @property
     def lock(self) -> Path:
@@ -83,7 +84,8 @@ class WholeResult(Result):
 
     @property
     @abstractmethod
-    def stamp(self) -> Stamp: ...
+    def stamp(self) -> Stamp:
+        """The stamp that the result must carry: its key and the names of its files."""
 
     @abstractmethod
     def write(self, device: str) -> None:
@@ -91,9 +93,11 @@ class WholeResult(Result):
 
     @property
     def folder(self) -> Path:
+        """The folder that holds the files and their stamp."""
         return self.stamp.folder
 
     def is_current(self) -> bool:
+        """Tell whether the files carry the wanted key and are unchanged."""
         return self.stamp.is_current()
 
     def begin(self) -> list[Piece]:

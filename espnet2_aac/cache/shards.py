@@ -29,7 +29,8 @@ class Identified(Protocol):
     """Anything that has an id, such as a clip."""
 
     @property
-    def id(self) -> str: ...
+    def id(self) -> str:
+        """The item's id, which is unique within its result."""
 
 
 class ShardedResult[Item: Identified](Result):
@@ -77,10 +78,12 @@ class ShardedResult[Item: Identified](Result):
 
     @property
     def folder(self) -> Path:
+        """The folder that gets the tables which list the result."""
         return self._folder
 
     @property
     def lock(self) -> Path:
+        """The file that a run locks while it adds shards to the pool."""
         return self.pool / f".{self.name}.lock"
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Finds audio files: all those under a folder, and the one that a row of a table means."""
+"""Lists the audio formats that may be read, and finds audio files under a folder or by a table's row."""
 
 import logging
 import os

@@ -39,6 +39,7 @@ class EnsembleStepper(Stepper):
         return top + (members - top).exp().mean(dim=0, dtype=torch.float64).log().float()
 
     def extend(self, parents: Tensor, tokens: Tensor) -> None:
+        """Extend the chosen prefixes by their tokens in every member's stepper."""
         super().extend(parents, tokens)
         for member in self._members:
             member.extend(parents, tokens)

@@ -91,6 +91,7 @@ class AudioDump[Item: Identified](ShardedResult[Item]):
         }
 
     def tables(self) -> dict[str, str]:
+        """Return Kaldi tables of each clip's file, length and digest."""
         columns = {"utt2num_samples": "samples", "utt2digest": "digest", "wav.scp": "path"}
         return {
             name: format_table(((key, getattr(clip, column)) for key, clip in self.clips.items()), self.folder / name)
@@ -117,12 +118,14 @@ class FormattedAudio(AudioDump[Clip]):
         self._clips, self.sample_rate, self.max_bad_share = clips, sample_rate, max_bad_share
 
     def list_items(self) -> list[Clip]:
+        """List the set's clips, or raise if it has no audio."""
         clips = self._clips()
         if cause := clips[0].no_audio:
             raise AacError(f"{cause}. To train on its features, give --feats_type extracted")
         return clips
 
     def identify(self, items: Sequence[Clip]) -> object:
+        """Identify clips by their place in their files, and by those files' sizes and times."""
         return list(map(_identity, items))
 
     @property
@@ -142,6 +145,7 @@ class FormattedAudio(AudioDump[Clip]):
         return records
 
     def is_current(self) -> bool:
+        """Tell whether every clip has been checked, and few enough are unusable."""
         return not self._is_too_bad and super().is_current()
 
     def begin(self) -> list[list[str]]:
@@ -225,6 +229,7 @@ class MixedAudio(AudioDump[Mixture]):
         self._data_dir, self._source, self.sample_rate = data_dir, source, source.sample_rate
 
     def list_items(self) -> list[Mixture]:
+        """List each mix-up with the two clips that it mixes."""
         pairs, sources = {m.id: m.clips for m in read_mixups(self._data_dir / MIXUPS_FILE)}, self._source.clips
         if unknown := sorted({clip for pair in pairs.values() for clip in pair} - sources.keys()):
             raise AacError(
@@ -233,9 +238,11 @@ class MixedAudio(AudioDump[Mixture]):
         return [Mixture(key, sources[first], sources[second]) for key, (first, second) in pairs.items()]
 
     def identify(self, items: Sequence[Mixture]) -> object:
+        """Identify mix-ups by their ids and the samples of their two clips."""
         return [(item.id, item.first.digest, item.second.digest) for item in items]
 
     def compute(self, items: Sequence[Mixture], payload: Path, device: str) -> list[Record]:
+        """Mix each pair of clips into a FLAC file, and return the files' records."""
         records = []
         for item in items:
             wave = mix_waves(item.first.read(), item.second.read(), np.random.default_rng(int(digest(item.id), 16)))
@@ -253,9 +260,11 @@ class ExtractedClip(Audio):
 
     @property
     def length(self) -> str:
+        """The clip's length in rows, as text for messages."""
         return f"{self.samples} rows"
 
     def read(self) -> Matrix:
+        """Read the clip's matrix, and raise if it has changed since it was checked."""
         with discarding_if_damaged(self.shard_file, self.stage):
             if wave_digest(matrix := read_features(self.path, self.offset)) != self.stored_digest:
                 raise AacError(f"{self.path}: the features of {self.id} have changed since they were checked")
@@ -277,12 +286,14 @@ class ExtractedFeatures(FormattedAudio):
         self._data_dir = data_dir
 
     def list_items(self) -> list[Clip]:
+        """List the entries of the set's `feats.scp`, in the order of its clips."""
         entries, ids = read_feature_entries(self._data_dir), [clip.id for clip in self._clips()]
         if unshared := sorted(entries.keys() ^ set(ids)):
             raise AacError(f"{self._data_dir}: only one of wav.scp and {FEATS_FILE} has {listing(unshared)}")
         return [entries[key] for key in ids]
 
     def compute(self, items: Sequence[Clip], payload: Path, device: str) -> list[Record]:
+        """Check each matrix where it lies, and return a record of its size and digest, or of its problem."""
         return [self._checked(clip) for clip in items]
 
     @cached_property
@@ -295,6 +306,7 @@ class ExtractedFeatures(FormattedAudio):
         return clips
 
     def tables(self) -> dict[str, str]:
+        """Return a Kaldi table of each matrix's number of rows."""
         return {"utt2num_frames": format_table(((key, c.samples) for key, c in self.clips.items()), self.folder)}
 
     def require(self) -> dict[str, Record]:

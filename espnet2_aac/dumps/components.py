@@ -69,11 +69,13 @@ class Part(WholeResult):
 
     @property
     def stamp(self) -> Stamp:
+        """The stamp of the part's folder."""
         folder = self.root / f"{self.name}-{self.key}"
         return Stamp(folder, "component", self.key, (_RECORD_FILE, *self.files), unhashed=self.unhashed)
 
     @property
     def lock(self) -> Path:
+        """The file that a run locks while it describes this part."""
         return self.root / f".{self.name}-{self.key}.lock"
 
     def write(self, device: str) -> None:
@@ -95,6 +97,7 @@ class EncoderPart(Part):
 
     @cached_property
     def key(self) -> str:
+        """A digest of the encoder's settings, files and code, or of each stream's."""
         if len(streams := streams_of(self.component, self.conf)) > 1:
             return digest([component_key(ENCODERS, stream.encoder, stream.encoder_conf) for stream in streams])
         return super().key
@@ -105,6 +108,7 @@ class EncoderPart(Part):
         return build(EncoderCard, self.record, str(self.folder / _RECORD_FILE))
 
     def describe(self) -> Record:
+        """Build the encoder, store a copy of its weights, and return its card."""
         from espnet2_aac.encoders.base import build_encoder, has_random_weights
         from espnet2_aac.model_io.pack import describe_encoder
         from espnet2_aac.pretrained.weights import state_to_bytes
@@ -142,17 +146,21 @@ class ExtractedPart(EncoderPart):
 
     @cached_property
     def key(self) -> str:
+        """A digest of the settings and the features' size."""
         return digest(self.component, self._conf_with_size)
 
     def assets(self) -> list[Asset]:
+        """List nothing, since extracted features need no download."""
         return []
 
     def is_current(self) -> bool:
+        """Tell whether the description is stored, which it cannot be while the data is missing."""
         with suppress(AacError):  # stage 2 has yet to write or to mend the data
             return super().is_current()
         return False
 
     def describe(self) -> Record:
+        """Return a card for an encoder without weights, whose output has the size of the features."""
         from espnet2_aac.encoders.base import build_encoder
         from espnet2_aac.model_io.pack import encoder_digest
         from espnet2_aac.pretrained.weights import state_to_bytes
@@ -181,6 +189,7 @@ class EmbedderPart(Part):
         return EmbedderCard(self.component, self.conf, len(self.record["probe"]))
 
     def describe(self) -> Record:
+        """Build the embedder, and return its vector for a fixed caption."""
         embed = EMBEDDERS.build(self.component, self.conf, "cpu")
         return {"probe": np.asarray(embed([_PROBE_CAPTION]))[0].tolist()}
 
@@ -204,6 +213,7 @@ class DecoderPart(Part):
     name, registry, given_arguments = "decoder", DECODERS, 2
 
     def describe(self) -> Record:
+        """Return the settings that a stored model keeps of its decoder."""
         return {"conf": getattr(DECODERS.get_class(self.component), "portable_conf", dict)(self.conf)}
 
 
@@ -222,6 +232,7 @@ class TokenizerPart(Part):
 
     @cached_property
     def key(self) -> str:
+        """A digest of the tokenizer's source: its name or files, the training captions, or the starting model."""
         if self.component != LEARNED_TOKENIZER:
             return digest(signature(self.component))
         return digest(self.conf, sorted(self.captions())) if self.needs_captions else weights_digest(self.start)
@@ -238,6 +249,7 @@ class TokenizerPart(Part):
         return Vocabulary(self.record["vocab_size"], self.record["eos_id"], self.record["pad_id"])
 
     def assets(self) -> list[Asset]:
+        """List the tokenizer on the hub, or the starting model that brings it."""
         from espnet2_aac.model_io.tokenizer import tokenizer_asset
 
         if self.component != LEARNED_TOKENIZER:
@@ -245,6 +257,7 @@ class TokenizerPart(Part):
         return [model_asset(self.start)] if self.start else []
 
     def describe(self) -> Record:
+        """Learn or load the tokenizer, store it, and return its size and special ids."""
         from espnet2_aac.model_io.tokenizer import CaptionTokenizer
 
         if self.needs_captions:

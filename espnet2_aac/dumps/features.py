@@ -109,12 +109,15 @@ class FeatureDump(ShardedResult[Audio]):
         }
 
     def list_items(self) -> list[Audio]:
+        """List the set's clips, the longest first."""
         return longest_first(self._audio)
 
     def is_wanted(self, item: Audio) -> bool:
+        """Tell whether a clip needs features, which one that is left out of training does not."""
         return item.id not in self._left_out
 
     def identify(self, items: Sequence[Audio]) -> object:
+        """Identify clips by their samples and by the dump's number of bits."""
         return self.identities(items)[0]
 
     def identities(self, items: Sequence[Audio]) -> list[object]:
@@ -123,6 +126,7 @@ class FeatureDump(ShardedResult[Audio]):
         return [(bits, clips) for bits in dict.fromkeys((self._bits, LOSSLESS_BITS))]
 
     def compute(self, items: Sequence[Audio], payload: Path, device: str) -> list[Record]:
+        """Encode clips into one ark file, and return each matrix's place in it."""
         records, matrices = [], encode_clips(self._load_encoder(device), items, device, self._precision)
         with atomic_open(payload) as ark:
             for clip, matrix in zip(items, matrices, strict=True):
@@ -132,6 +136,7 @@ class FeatureDump(ShardedResult[Audio]):
         return records
 
     def tables(self) -> dict[str, str]:
+        """Return Kaldi's `feats.scp` and `utt2num_frames`."""
         frames = ((key, record["frames"]) for key, record in self.records.items())
         locations = ((key, features.location) for key, features in self.features.items())
         return {"utt2num_frames": format_table(frames, self.folder), "feats.scp": format_table(locations, self.folder)}
@@ -195,12 +200,15 @@ class Embeddings(ShardedResult[_Caption]):
         self._captions, self._load_embedder = captions, cache(load_embedder)
 
     def list_items(self) -> list[_Caption]:
+        """List the distinct normalised captions."""
         return list(map(_Caption, sorted(set(map(normalize_caption, self._captions)))))
 
     def identify(self, items: Sequence[_Caption]) -> object:
+        """Identify captions by their text alone."""
         return [caption.id for caption in items]
 
     def compute(self, items: Sequence[_Caption], payload: Path, device: str) -> list[Record]:
+        """Embed captions into one matrix file, and return each caption's row in it."""
         vectors = np.asarray(self._load_embedder(device)([caption.id for caption in items]), dtype=np.float32)
         if vectors.ndim != 2 or len(vectors) != len(items) or not np.isfinite(vectors).all():
             raise AacError(f"the embedder must give one finite vector a caption, not {vectors.shape}")
@@ -210,6 +218,7 @@ class Embeddings(ShardedResult[_Caption]):
         return [{"id": caption.id, "row": row, "checksum": checksum} for row, caption in enumerate(items)]
 
     def _not_made_yet(self) -> AacError:
+        """Return the error that names a caption without an embedding, and the stage to run."""
         problem = f"{len(self.missing)} captions are not embedded, such as {self.missing[0].id!r}"
         return AacError(f"{self.folder}: {problem}. Run stage 5 (7 for mix-ups) first")
 

@@ -171,6 +171,7 @@ class Extracted(AudioEncoder):
         self._size, self.bands = size, bands
 
     def output_size(self) -> int:
+        """Return the number of columns of the user's matrices."""
         return self._size
 
     def forward(self, wave: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:

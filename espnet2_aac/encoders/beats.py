@@ -116,6 +116,7 @@ class Beats(AudioEncoder):
         return [] if conf["checkpoint"] is None else [hub_asset(conf["checkpoint"], _layout)]
 
     def output_size(self) -> int:
+        """Return the width of a token, which grows with the number of chosen layers."""
         return self.sizes.width * len(self._layers)
 
     def portable_conf(self) -> Conf:
@@ -123,6 +124,7 @@ class Beats(AudioEncoder):
         return {"checkpoint": None, "layer": self.layer, "sizes": asdict(self.sizes)}
 
     def forward(self, wave: Tensor, lengths: Tensor, augment: Augment | None = None) -> tuple[Tensor, Tensor]:
+        """Encode padded waveforms (B, N) into padded tokens (B, P, D) and their lengths."""
         samples = lengths.tolist()
         if min(samples) < _MIN_SAMPLES:
             raise AacError(f"too short for BEATs, which needs {_MIN_SAMPLES / self.sample_rate} s")

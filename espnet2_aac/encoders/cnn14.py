@@ -60,6 +60,7 @@ class Cnn14(AudioEncoder):
             nn.init.constant_(self.bn0.get_buffer("running_var"), 400.0)
 
     def output_size(self) -> int:
+        """Return the width of a frame."""
         return self.channels << (_BLOCKS - 1)
 
     def train(self, mode: bool = True) -> Self:
@@ -71,6 +72,7 @@ class Cnn14(AudioEncoder):
         return {"checkpoint": None, "channels": self.channels}
 
     def forward(self, wave: Tensor, lengths: Tensor, augment: Augment | None = None) -> tuple[Tensor, Tensor]:
+        """Encode padded waveforms (B, N) into padded frames (B, P, D) and their lengths."""
         # One clip at a time, since padding would leak through the convolutions.
         return pad([self._encode(clip, augment) for clip in unpad(wave, lengths)])
 

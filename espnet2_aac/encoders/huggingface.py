@@ -78,6 +78,7 @@ class TransformersEncoder(AudioEncoder):
         return [hub_asset(conf["model"], hub_layouts.audio_model)] if needed else []
 
     def output_size(self) -> int:
+        """Return the width of a token, which grows with the number of chosen layers."""
         return self.config.hidden_size * (len(self._earlier_layers) + 1)
 
     def portable_conf(self) -> Conf:
@@ -87,6 +88,7 @@ class TransformersEncoder(AudioEncoder):
         return {"layer": self.layer, "pad_to_window": self.pad_to_window, "described": described}
 
     def forward(self, wave: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Encode padded waveforms (B, N) into padded tokens (B, P, D) and their lengths."""
         # One clip at a time, since several of these models let padding into their normalisation.
         return pad([self._encode(clip) for clip in unpad(wave, lengths)])
 

@@ -39,6 +39,7 @@ class Streams(AudioEncoder):
         return [asset for stream in streams for asset in ENCODERS.assets(stream.encoder, stream.encoder_conf)]
 
     def output_size(self) -> int:
+        """Return the sum of the streams' widths."""
         return sum(member.output_size() for member in self.members)
 
     def portable_conf(self) -> Conf:

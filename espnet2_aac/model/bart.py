@@ -79,6 +79,7 @@ class Bart(Decoder):
         return {key: value for key, value in conf.items() if key != "pretrained"}
 
     def forward(self, memory: Tensor, memory_lengths: Tensor, tokens: Tensor) -> Tensor:
+        """Return the logits (B, L, vocabulary) of the token that follows each of the given tokens."""
         return self.logits(self._hidden(memory, memory_lengths, tokens))
 
     def start(self, encoded: Encoded) -> Stepper:

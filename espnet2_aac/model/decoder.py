@@ -170,5 +170,6 @@ class _UncachedStepper(Stepper):
         self._decoder, self._encoded = decoder, encoded
 
     def log_probs(self) -> Tensor:
+        """Return each prefix's next-token distribution, by running the decoder on the whole prefixes."""
         logits = self._decoder(self._encoded.memory[self.clips], self._encoded.lengths[self.clips], self.tokens)
         return logits[:, -1].float().log_softmax(dim=1)

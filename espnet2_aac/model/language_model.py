@@ -104,6 +104,7 @@ class LanguageModel(Decoder):
         return conf | {"revision": revision}
 
     def forward(self, memory: Tensor, memory_lengths: Tensor, tokens: Tensor) -> Tensor:
+        """Return the logits (B, L, vocabulary) of the token that follows each of the given tokens."""
         prefix, real = self.prefix(memory, memory_lengths)
         inputs = torch.cat([prefix, self.embed(tokens, from_start=True)], dim=1)
         real = F.pad(real, (0, tokens.size(1)), value=True)

@@ -45,7 +45,7 @@ class RunOptions:
     status: bool = False
     """If true, only list which steps are up to date. Nothing is run or written."""
     nj: Count | None = None
-    """Run this many jobs in parallel in stages 3, 4 and 7. The default is one per core, up to 8, or one per GPU."""
+    """Dump audio and features in this many parallel jobs. The default is one per core, up to 8, or one per GPU."""
     inference_nj: Count | None = None
     """Run this many decoding jobs in parallel in stage 10. The default is --nj, or 1 on a GPU."""
     num_threads: Count | None = None
@@ -138,7 +138,7 @@ class EvaluationOptions:
     score_valid: bool = False
     """If true, score the validation set too, so that settings can be chosen without the test sets."""
     retrieval: bool = False
-    """If true, also score how well each caption retrieves its clip."""
+    """If true, also score how well each reference caption finds its clip by the model's audio embeddings."""
     compare_with_paper: bool = False
     """If true, the results show the paper's scores, and list each setting that differs from the paper's."""
     submission_set: str = ""

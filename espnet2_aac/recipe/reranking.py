@@ -123,6 +123,7 @@ class SetResult(WholeResult):
 
     @property
     def folder(self) -> Path:
+        """The folder of this set's decoding."""
         return self.reranker.experiment.decode_dir(self.set_name)
 
     @property

@@ -101,10 +101,12 @@ class Training(WholeResult):
 
     @property
     def folder(self) -> Path:
+        """The folder of the phase's checkpoints."""
         return self.phase.folder
 
     @property
     def lock(self) -> Path:
+        """The file that a run locks while it trains this phase."""
         return self.folder.with_name(f".{self.name}.lock")  # beside it, since the folder may be set aside
 
     @cached_property

@@ -271,7 +271,7 @@ def _choose_metrics(runs: Sequence[Run], wanted: Sequence[str]) -> tuple[list[st
 
 
 def _provenance_notes(systems: dict[str, System]) -> list[str]:
-    """Return notes on what makes the rows less comparable: mixed work folders, shared training, other tokenizers."""
+    """Return notes on rows whose seeds span work folders or share one training, and on differing tokenizers."""
     notes = []
     for name, system in systems.items():
         if len({run.work for run in system.runs}) > 1:
