@@ -2,8 +2,10 @@
 
 import inspect
 import pkgutil
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from espnet2_aac.config import Conf
@@ -84,9 +86,17 @@ class Registry:
 
     def package(self, name: str) -> str | None:
         """Return the name of the installed distribution that a plug-in comes from, or None if there is none."""
-        from importlib.metadata import entry_points, packages_distributions
+        from importlib.metadata import entry_points
 
         for point in entry_points(group=f"espnet2_aac.{self.group}"):
             if name in (point.name, point.value) and point.dist:
                 return point.dist.name
-        return next(iter(packages_distributions().get(name.partition(":")[0].partition(".")[0], ())), None)
+        return next(iter(_distributions(tuple(sys.path)).get(name.partition(":")[0].partition(".")[0], ())), None)
+
+
+@cache
+def _distributions(search_path: tuple[str, ...]) -> Mapping[str, list[str]]:
+    """Return the installed distributions by top-level module. This takes seconds, so it is done once for a path."""
+    from importlib.metadata import packages_distributions
+
+    return packages_distributions()

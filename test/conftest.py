@@ -102,7 +102,7 @@ def finished(tmp_path_factory):
 @pytest.fixture
 def work(finished, tmp_path):
     copy = finished.copy_to(tmp_path / "my work, (1)")
-    assert copy.run(last="pack") == [], "a moved work folder needs no step again"
+    copy.run(last="dump_mixup_features")  # which writes the dumps' tables of absolute paths again
     return copy
 
 

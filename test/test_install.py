@@ -21,6 +21,7 @@ def pip_install(source, target):
     return target
 
 
+@pytest.mark.slow
 def test_the_documented_plug_in_trains_by_entry_point_and_by_class(work, tmp_path, monkeypatch, cli):
     example = tiny.ROOT / "examples/mel_encoder"
     page = "".join(path.read_text() for path in (tiny.ROOT / "docs").glob("*.md"))

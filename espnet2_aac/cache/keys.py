@@ -12,6 +12,7 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -110,13 +111,19 @@ def code_digest(registry: Registry, name: str) -> str | None:
     while waiting:
         if (path := waiting.pop()) in code or not path.is_file():
             continue
-        tree = ast.parse(path.read_bytes())
-        code[path] = ast.unparse(_WithoutDocstrings().visit(tree))
-        for parts in _imported_modules(tree, path.parent.relative_to(root).parts):
+        code[path], imported = _parse_module(path.read_bytes(), path.parent.relative_to(root).parts)
+        for parts in imported:
             is_library = parts[0] == "espnet2_aac" or parts[0] in sys.stdlib_module_names
             if not is_library and (not is_installed or parts[0] == package.partition(".")[0]):
                 waiting += [root.joinpath(*parts).with_suffix(".py"), root.joinpath(*parts, "__init__.py")]
     return digest(sorted(code.values()))
+
+
+@cache
+def _parse_module(source: bytes, package: tuple[str, ...]) -> tuple[str, list[list[str]]]:
+    """Return a module's code without comments and docstrings, and the modules that it imports."""
+    tree = _WithoutDocstrings().visit(ast.parse(source))
+    return ast.unparse(tree), list(_imported_modules(tree, package))
 
 
 class _WithoutDocstrings(ast.NodeTransformer):

@@ -6,6 +6,7 @@ import json
 import types
 import typing
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any, Literal, NotRequired, TypedDict, dataclass_transform
 
 import pydantic
@@ -112,6 +113,7 @@ def _to_json(value: Any) -> Any:
     return dataclasses.asdict(value) if dataclasses.is_dataclass(value) else str(value)  # type: ignore[arg-type]
 
 
+@lru_cache(maxsize=256)
 def _fields(kind: Any) -> dict[str, Any]:
     """Return the type of each field if `kind` is a group of settings, or an optional one, and otherwise {}."""
     for option in (kind, *typing.get_args(kind)[:1]):

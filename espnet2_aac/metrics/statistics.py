@@ -161,5 +161,5 @@ def _draws(clips: int) -> Iterator[np.ndarray]:
     """Yield the seeded resamples in batches of (100, clips), as counts of how often each clip is drawn."""
     rng = np.random.default_rng(0)
     for _ in range(RESAMPLES // 100):
-        counts = [np.bincount(rng.integers(clips, size=clips), minlength=clips) for _ in range(100)]
-        yield np.array(counts, dtype=float)
+        cells = rng.integers(clips, size=(100, clips)) + clips * np.arange(100)[:, None]  # a row for each resample
+        yield np.bincount(cells.ravel(), minlength=100 * clips).reshape(100, clips).astype(float)

@@ -34,6 +34,7 @@ def test_a_new_recipe_on_a_table_and_a_folder_is_checked_and_prepared(tmp_path):
     assert (recipe / "data/valid/captions").read_text().endswith(" some noise\n")
 
 
+@pytest.mark.slow
 def test_a_machine_without_corpus_models_or_gpu_gets_one_message(tmp_path):
     command = shell.recipe("clotho", config="conf/paper.conf", workdir=tmp_path)
     empty = {"CLOTHO": tmp_path / "clotho", "HF_HOME": tmp_path / "cache", "CUDA_VISIBLE_DEVICES": ""}

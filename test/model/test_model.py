@@ -123,6 +123,7 @@ def test_a_fusion_is_restored_and_an_absurd_size_in_it_is_refused(fusion):
             _restore(partial(build, downsample_kernel=absurd), state, True, "m.zip")
 
 
+@pytest.mark.slow
 def test_a_model_that_is_the_first_thing_loaded_in_a_process_encodes_audio():
     """Loading builds the parts on the meta device first, which must not reach what libraries make on import."""
     program = (

@@ -182,3 +182,7 @@ def test_tuning_reports_its_gain_and_is_refused_on_a_test_set(work):
     for name in "synth_test", "renamed":
         with pytest.raises(AacError, match=f"not tuned on {name}, since it is a test set"):
             work.run("import_model", valid_set=name, inference_args="--tune_rerank true")
+
+
+def test_a_moved_work_folder_needs_no_step_again(finished, tmp_path):
+    assert finished.copy_to(tmp_path / "elsewhere").run(last="pack") == []

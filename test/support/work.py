@@ -1,7 +1,7 @@
 """A work folder whose steps run in this process, without the imports that each job of run.sh waits for."""
 
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from espnet2_aac.corpora.synth import prepare_synth
@@ -35,20 +35,21 @@ class Work:
         """Run the steps from `first` to `last` with changed options, and return those that had work for a job."""
         names = [first] if first == "ablation" else ORDER[ORDER.index(first) : ORDER.index(last) + 1]
         names = ["load_parts"] * ((STEPS[first].stage or 12) <= 9) + names
-        prepare_run(self.experiment(**changes), STEPS[first].stage or 12, STEPS[names[-1]].stage or 12)
-        return [name for name in names if self._run_step(name, sets, changes)]
+        plan = self.experiment(**changes)
+        prepare_run(plan, STEPS[first].stage or 12, STEPS[names[-1]].stage or 12)
+        return [name for name in names if self._run_step(name, sets, plan)]
 
-    def _run_step(self, name, sets, changes):
-        def outputs():  # as in a new process, with nothing cached
-            return STEPS[name].outputs(self.experiment(**changes), *sets)
+    def _run_step(self, name, sets, plan):
+        def load_plan():  # as in a new process, with nothing cached
+            return replace(plan)
 
         def run_jobs(work, _):
             for job in range(self.jobs):
-                results = outputs()
+                results = STEPS[name].outputs(load_plan(), *sets)
                 for index, piece in work[job :: self.jobs]:
                     results[index].make(piece, "cpu")
 
-        return run_step(name, lambda: self.experiment(**changes), sets, run_jobs)
+        return run_step(name, load_plan, sets, run_jobs)
 
     def outputs(self, step, **changes):
         return STEPS[step].outputs(self.experiment(**changes))
