@@ -104,3 +104,8 @@ def test_help_and_a_reruns_checks_import_nothing_heavy(words):
     module, *rest = words.split()
     imported = shell.run([sys.executable, "-X", "importtime", "-m", f"espnet2_aac.bin.{module}", *rest]).stderr
     assert not re.search(r"\| +(torch|transformers|espnet2|openai|aac_metrics)$", imported, re.MULTILINE)
+
+
+def test_the_embedder_of_the_first_run_imports_no_model_library():
+    code = "import sys, espnet2_aac.text_models.embedders; print(*sys.modules)"
+    assert not {"torch", "sentence_transformers"} & set(shell.run([sys.executable, "-c", code]).stdout.split())

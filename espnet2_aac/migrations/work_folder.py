@@ -23,7 +23,7 @@ from espnet2_aac.cache.stamps import STAMP_FILE, Stamp, is_whole_zip
 from espnet2_aac.config import Conf, read_yaml
 from espnet2_aac.config.model import streams_of
 from espnet2_aac.config.training import CONFIG_KEYS, InitParam, TrainConfig
-from espnet2_aac.corpora import esc10, scenes, synth
+from espnet2_aac.corpora import scenes, synth
 from espnet2_aac.data import formats
 from espnet2_aac.data.atomic import write_json
 from espnet2_aac.data.captions import read_candidates
@@ -293,7 +293,9 @@ def _scenes_without_their_place(root: Path, folder: Path) -> Iterator[Callable[[
     entries = (folder / "wav.scp").read_bytes().splitlines() if (folder / "wav.scp").is_file() else []
     if folder.name in synth.CLIPS and entries:
         inputs = synth.scene_inputs(len(entries))
-    elif folder.name in esc10.SETS and entries:
+    elif folder.name in ("esc10_train", "esc10_valid", "esc10_test") and entries:
+        from espnet2_aac.corpora import esc10  # late, since it imports the downloader
+
         corpus = os.environ.get("ESC10", "downloads")
         inputs = esc10.scene_inputs(root / "downloads/esc10" if corpus == "downloads" else Path(corpus), folder.name)
     else:

@@ -4,11 +4,10 @@ import hashlib
 import itertools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import torch
 from pydantic import PositiveInt
-from sentence_transformers import SentenceTransformer
 
 from espnet2_aac.config import Conf
 from espnet2_aac.data.formats import parse_json
@@ -17,12 +16,15 @@ from espnet2_aac.pretrained import Asset, hub_layouts
 from espnet2_aac.pretrained.hub import fetch, hub_asset, require_vocabulary
 
 
-def load_sentence_model(source: str, device: str) -> SentenceTransformer:
+def load_sentence_model(source: str, device: str) -> Any:
     """Load a sentence-transformers model from a hub id or a folder, in fp32 and in evaluation mode.
 
     Raises:
         AacError: It is no such model, or its files are damaged.
     """
+    import torch  # here, since these take ten seconds and hashed words need neither
+    from sentence_transformers import SentenceTransformer
+
     folder = fetch(source, hub_layouts.sentence_model)
     # Without this file sentence-transformers would make up a pooling of its own.
     if not (modules := folder / "modules.json").is_file():

@@ -53,7 +53,7 @@ def test_the_folder_works_by_its_id_on_a_hub(work, tmp_path):
 )
 def test_a_missing_plug_in_names_its_package(work, tmp_path, monkeypatch, name, allowed, message):
     with monkeypatch.context() as patch:
-        patch.setattr("importlib.metadata.packages_distributions", lambda: {"test": ["my-ideas"]})
+        patch.setattr("espnet2_aac.registry._distributions", lambda _: {"test": ["my-ideas"]})
         work.run("pack", "share", inference_args="--seed 1")
     assert "install the package my-ideas" in (work.exp / "hub/README.md").read_text()
     with zipfile.ZipFile(work.exp / "model.zip") as packed, zipfile.ZipFile(tmp_path / "other.zip", "w") as other:
