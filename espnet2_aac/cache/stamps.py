@@ -66,7 +66,7 @@ class Stamp:
         for path in self.changed_files():
             names = (f"{path.name}.{n}.changed" if n > 1 else f"{path.name}.changed" for n in itertools.count(1))
             kept = path.rename(next(free for free in map(path.with_name, names) if not free.exists()))
-            logger.warning("%s is not as we last wrote it, so it is kept as %s and made again", path, kept.name)
+            logger.warning("%s may have been edited, so it is kept as %s and made again", path, kept.name)
 
     def clear(self) -> None:
         """Withdraw the key before files are overwritten, so that a crash cannot leave new files under an old key."""

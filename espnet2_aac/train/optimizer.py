@@ -1,10 +1,11 @@
 """Builds the optimiser and the paper's learning-rate schedule, and refuses settings that would not take effect."""
 
+import io
+from contextlib import redirect_stderr
 from typing import Any
 
 import torch
 from espnet2.schedulers.abs_scheduler import AbsBatchStepScheduler, AbsValEpochStepScheduler
-from espnet2.tasks.abs_task import optim_classes, scheduler_classes
 from pydantic import NonNegativeInt
 from torch import nn
 from torch.optim import Optimizer
@@ -13,6 +14,9 @@ from espnet2_aac.config.trainer import TrainerOptions, learning_rate_factor
 from espnet2_aac.config.training import TrainConfig
 from espnet2_aac.config.validation import check_arguments
 from espnet2_aac.errors import AacError, first_line
+
+with redirect_stderr(io.StringIO()):  # it prints a remark on Flash Attention, which we do not use
+    from espnet2.tasks.abs_task import optim_classes, scheduler_classes
 
 # PyTorch and ESPnet report a bad setting with any of these.
 _BAD_SETTING = (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError)

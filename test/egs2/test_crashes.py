@@ -46,6 +46,7 @@ def test_every_stage_runs_and_a_rerun_does_nothing(undisturbed):
     command, root, first = undisturbed
     assert len(re.findall("^Stage", first.stderr, re.MULTILINE)) == 13 and "CIDEr-D" in first.stdout
     assert {"dump features", "pretrain", "finetune", "decode", "pack"} <= set(shell.steps_of(first))
+    assert "Flash Attention" not in first.stderr
     again = shell.run(command)
     assert shell.steps_of(again) == [] and again.stdout == first.stdout
     assert not [
