@@ -12,6 +12,7 @@ from espnet2_aac.audio.downmix import Wave
 from espnet2_aac.cache.keys import digest
 from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.data.datadir import Clip, read_mapping, write_data_dir, write_table
+from espnet2_aac.errors import AacError
 from espnet2_aac.mixup.pairs import mix_waves
 from espnet2_aac.progress import progress
 
@@ -64,7 +65,11 @@ def write_scenes(
         folder: The data directory. Its name seeds the random numbers.
         make_scenes: Yields the scenes, given the random numbers.
         inputs: What `scene_inputs` returns.
+
+    Raises:
+        AacError: if a person made or edited the folder's `wav.scp`, or added `segments`.
     """
+    _require_replaceable(folder)
     stamp, (_, phrases, _, sample_rate) = scenes_stamp(folder, inputs), inputs
     if not stamp.is_current():
         with stamp.rewriting():
@@ -84,6 +89,17 @@ def write_scenes(
     keys = read_mapping(folder / "sounds")  # the folder may have been moved
     write_table(folder / "wav.scp", ((key, (folder / "audio" / f"{key}.flac").absolute()) for key in keys))
     return len(keys)
+
+
+def _require_replaceable(folder: Path) -> None:
+    """Refuse a data directory that has `segments`, or whose `wav.scp` lists other audio than rendered scenes."""
+    paths = read_mapping(folder / "wav.scp") if (folder / "wav.scp").exists() else {}
+    lists_other_audio = any(not path.endswith(f"/audio/{key}.flac") for key, path in paths.items())
+    if lists_other_audio or (folder / "segments").exists():
+        raise AacError(
+            f"{folder}: prepare did not write {'wav.scp' if lists_other_audio else 'segments'!r} as found there, and "
+            "will not replace your work. Move the folder to another name to keep it, or delete it to start anew"
+        )
 
 
 def _render(scene: Scene, rng: np.random.Generator) -> Wave:

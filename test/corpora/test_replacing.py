@@ -67,3 +67,15 @@ def test_keywords_are_not_written_over_a_persons_own_directory(tmp_path, cli):
         captions.write_text(text)
         assert "did not write" in cli(*words, succeeds=False).err
         assert captions.read_text() == text
+
+
+@pytest.mark.parametrize("name", ["wav.scp", "segments"])
+@pytest.mark.parametrize("prepared_before", [False, True])
+def test_scenes_are_not_written_over_a_persons_own_tables(tmp_path, cli, name, prepared_before):
+    words = "prepare", "synth", "--scale", "0.01", tmp_path
+    if prepared_before:
+        cli(*words)
+    (table := tmp_path / "synth_train" / name).parent.mkdir(exist_ok=True)
+    table.write_text(text := "synth_train-00000 denoised/0.wav\n")
+    assert f"did not write {name!r}" in cli(*words, succeeds=False).err
+    assert table.read_text() == text
