@@ -70,9 +70,12 @@ def write_output(path: Path, data: bytes) -> None:
     Raises:
         AacError: if the file exists with other content that we did not write.
     """
+    if path.exists() and not path.is_file():  # a pipe or a device, which a rename would replace
+        path.write_bytes(data)
+        return
     if not (os.path.isfile(path) and path.read_bytes() == data):
         require_replaceable(path)
-    write_bytes(path, data)
+    write_bytes(path.resolve(), data)  # a link stays a link
     write_cached_bytes(user_cache("written"), digest(path.resolve()), "", file_digest(path).encode())
 
 

@@ -1,5 +1,6 @@
 """The cache on toy results: what is current, what is made again, and what is never lost."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -142,3 +143,17 @@ def test_a_file_that_another_step_has_rewritten_is_not_damaged(tmp_path):
     (tmp_path / "hello.txt").write_text("by neither")
     with pytest.raises(AacError, match="hello.txt: damaged.*Start anew"):
         read_unchanged(tmp_path / "hello.txt", "Start anew")
+
+
+def test_an_output_goes_through_a_pipe_and_leaves_it_in_place(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        write_output(pipe, b"table")
+        assert pipe.is_fifo() and reader.read() == b"table"
+
+
+def test_an_output_goes_through_a_link_and_leaves_it_in_place(tmp_path):
+    (link := tmp_path / "link.tex").symlink_to(table := tmp_path / "table.tex")
+    for data in b"first", b"second":
+        write_output(link, data)
+        assert link.is_symlink() and table.read_bytes() == data
