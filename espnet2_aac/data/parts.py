@@ -4,6 +4,7 @@ A row gives the part in columns such as `start_time` and `end_time`, or at the e
 `walk.wav#t=0.00,9.50`. What could be read in two ways is refused.
 """
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,6 +22,12 @@ _TIME_COLUMN = re.compile(
 )
 _POSITION_COLUMN = re.compile(
     r"(^|_)(start|begin|onset|offset|end|stop|segment|span|chan|track)|^(time(stamp|code)?s?|t[01])$"
+)
+# Words that make two headings a start and an end, as in `audio_start` and `audio_end`, or Praat's `tmin` and `tmax`.
+_BOUNDS = (
+    ("start|begin|onset", "end|stop|offset"),
+    ("(?<=^[tx])_?min$", "(?<=^[tx])_?max$"),
+    ("^(t0|in)$", "^(t1|out)$"),
 )
 _DATE = re.compile(r"\d{4}-\d\d-|\d[/.]\d\d?[/.]\d")
 _TIME = re.compile(r"((?:\d+:){0,2})(\d*[.,]?\d+(?:[eE][+-]?0?\d)?)(?: ?s)?")
@@ -60,6 +67,8 @@ def read_parts(rows: Sequence[Row], files: Sequence[str]) -> list[Part]:
     """
     columns = list(dict.fromkeys(column for row in rows for column in row.cells))
     times, channels = {} if "youtube_id" in columns else _time_columns(rows, columns), _channels(rows)
+    if not times and "youtube_id" not in columns:
+        _refuse_unknown_time_columns(rows, columns)
     unread = set(filter(_POSITION_COLUMN.search, columns)) - {column for column, _ in times.values()}
     parts, first_rows = [], dict[str, Row]()
     for row, file, channel in zip(rows, files, channels, strict=True):
@@ -107,6 +116,17 @@ def _time_columns(rows: Sequence[Row], columns: list[str]) -> dict[str, tuple[st
         if not units[candidates[0]]:
             raise AacError(f"{rows[0].where}: give the times of {candidates[0]!r} in seconds, as start and end")
     return {role: (column, units[column]) for role, [column] in roles.items()}
+
+
+def _refuse_unknown_time_columns(rows: Sequence[Row], columns: list[str]) -> None:
+    """Refuse two columns of times that look like a start and an end, under headings that are not read."""
+    timed = [column for column in columns if any(_TIME.fullmatch(row.cells.get(column, "").strip()) for row in rows)]
+    for (start, end), first, second in itertools.product(_BOUNDS, timed, timed):
+        if first != second and re.sub(start, "*", first, count=1) == re.sub(end, "*", second, count=1):
+            raise AacError(
+                f"{rows[0].where}: {first!r} and {second!r} seem to give an excerpt. Name them start and end if they "
+                "are seconds within the file; or, if each file holds only its excerpt, delete them"
+            )
 
 
 def _seconds(cell: str, units_per_second: int, where: str) -> float:

@@ -117,3 +117,9 @@ def test_references_and_candidates_name_an_excerpt_as_the_caption_command_does(t
     (table := tmp_path / "t.csv").write_text(two_rows("start_time;end_time", "0;1.5", "1.5;3"))
     for read in read_references, read_candidates:
         assert [(row.name, row.captions) for row in read(table)] == [(n, c) for n, (_, c) in TWO_EXCERPTS.items()]
+
+
+@pytest.mark.parametrize("columns", ["tmin;tmax", "t0;t1", "in;out", "audio_start;audio_end", "start_pos;stop_pos"])
+def test_times_under_other_headings_are_not_dropped(prepare, columns):
+    error = prepare(f"file_name;{columns};caption\nwalk.wav;1;2;steps\n", succeeds=False)
+    assert "{!r} and {!r} seem to give an excerpt".format(*columns.split(";")) in error
