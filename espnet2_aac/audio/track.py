@@ -259,6 +259,8 @@ class _Track:
             try:
                 frames = self._decoder.decode(packet)
             except av.FFmpegError:
+                if self.format == "wav" and packet.size == 1:  # SoX counts the byte that pads GSM to an even size
+                    continue
                 if self.format not in _BARE_FRAMES:
                     raise
                 damaged |= decoded and not bytes(packet).startswith(_TAGS)

@@ -327,3 +327,13 @@ def test_ffmpeg_is_not_imported_until_a_file_is_decoded():
     script = "import sys, espnet2_aac.audio.clips; print('av' in sys.modules)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "False\n"
+
+
+def test_a_gsm_wav_that_counts_its_padding_as_sox_does_is_read_whole(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", sweep(1, 8000), 8000, "GSM610")
+    data = bytearray(path.read_bytes())
+    start = data.index(b"data") + 8
+    assert len(data) - start == 25 * 65 + 1
+    struct.pack_into("<I", data, start - 4, len(data) - start)
+    (padded := tmp_path / "b.wav").write_bytes(data)
+    np.testing.assert_array_equal(read_audio(padded, 8000), read_audio(path, 8000))
