@@ -79,7 +79,7 @@ class Downmix:
         Raises:
             AacError: if the samples are far above 1, and their scale is not certain.
         """
-        if _MAX_FLOAT_PEAK < self._peak < math.inf:
+        if (1 if self._are_whole_numbers else _MAX_FLOAT_PEAK) < self._peak < math.inf:
             if not (self._are_whole_numbers and is_16_bit_peak(self._peak)):
                 raise AacError(
                     f"{self._name}: the samples reach {self._peak:g}, but floats have a full scale of 1. "

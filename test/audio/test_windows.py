@@ -90,6 +90,11 @@ def test_samples_of_an_uncertain_scale_are_refused(samples):
         samples_of(samples, 16000)
 
 
+def test_nearly_silent_16_bit_values_in_floats_are_not_taken_for_a_loud_sound():
+    with pytest.raises(AacError, match="samples reach 3, .* full scale"):
+        samples_of(np.rint(3 * np.sin(np.arange(16000))), 16000)
+
+
 def test_a_float_wav_of_16_bit_values_is_read_rightly_and_any_other_scale_is_refused(tmp_path):
     soundfile.write(path := tmp_path / "a.wav", VALUES, 16000, "FLOAT")
     for wave in samples_of(path), read_audio(path, 16000):
