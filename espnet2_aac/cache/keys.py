@@ -42,7 +42,7 @@ def content_digest(path: Path) -> str | None:
     """
     from espnet2_aac.cache.entries import read_cached_bytes, user_cache, write_cached_bytes
 
-    below = {str(file.relative_to(path)): file for file in sorted(path.rglob("*")) if file.is_file()}
+    below = {str(file.relative_to(path)): file for file in sorted(_files_below(path))}
     files = {name: file for name, file in below.items() if not re.search(r"(^|/)(\.|__pycache__)", name)}
     files = {"": path} if path.is_file() else files
     stats = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, files.values())]
@@ -117,6 +117,16 @@ def code_digest(registry: Registry, name: str) -> str | None:
             if not is_library and (not is_installed or parts[0] == package.partition(".")[0]):
                 waiting += [root.joinpath(*parts).with_suffix(".py"), root.joinpath(*parts, "__init__.py")]
     return digest(sorted(code.values()))
+
+
+def _files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the files below a folder, also through links to folders, unless a link leads back to one `above`."""
+    if (place := folder.resolve()) not in above:
+        for path in folder.glob("*"):
+            if path.is_dir():
+                yield from _files_below(path, (*above, place))
+            elif path.is_file():
+                yield path
 
 
 @cache

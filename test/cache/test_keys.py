@@ -61,3 +61,14 @@ def test_a_large_file_is_hashed_again_only_once_it_has_been_written(tmp_path, mo
     path.write_text("other text")
     os.utime(path, ns=times)
     assert content_digest(path) != first
+
+
+def test_a_folders_digest_follows_linked_subfolders_and_survives_a_loop(tmp_path):
+    for name in "noises", "elsewhere":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "hum.wav").write_text("hum")
+        (tmp_path / name / "loop").symlink_to(tmp_path / "noises")
+    (tmp_path / "noises/more").symlink_to(tmp_path / "elsewhere")
+    before = content_digest(tmp_path / "noises")
+    (tmp_path / "elsewhere/hum.wav").write_text("hiss")
+    assert content_digest(tmp_path / "noises") != before
