@@ -123,8 +123,11 @@ class Mixups(WholeResult):
 
     def _published(self, device: str) -> tuple[list[Mixup], list[str]]:
         """Read the paper's mix-ups and drop the disfluent ones. Return the rest, and notes for the results."""
-        mixups, left_out = read_published(locate_published(self.experiment.mixup_file), self._clips())
+        published = locate_published(self.experiment.mixup_file)
+        mixups, left_out = read_published(published, self._clips())
         notes = [f"{count:,} published mix-ups are left out: they {reason}." for reason, count in left_out.items()]
+        if not locate_rejected(published):
+            notes.append(f"The authors' list of rejected mix-ups was not applied: it was not beside {published.name}.")
         mixups = mixups[: self.experiment.mixup_count]
         if self._detector is not None:
             is_fluent, total = FluencyDetector(self._detector, device), len(mixups)

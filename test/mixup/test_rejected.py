@@ -46,3 +46,12 @@ def test_the_list_applies_to_every_experiment_that_has_not_trained_without_it(wo
     assert mixups("new", [{"idx": [0, 0]}]) == 3
     assert mixups("new", [{"idx": [0, 0]}, {"idx": [1, 1]}]) == 2
     assert mixups("trained", [{"idx": [0, 0]}], last="pretrain") == 4
+
+
+@pytest.mark.parametrize("rejected", [None, []])
+def test_the_notes_for_the_results_say_if_the_list_was_not_applied(work, tmp_path, rejected):
+    path = publish(tmp_path, [clip.name for clip in read_data_dir(work.root / "data/synth_train")[:2]], rejected)
+    options = {"mixup_source": "published", "mixup_file": str(path), "mixup_fluency": "false"}
+    work.run("mixups", "mixups", **options)
+    notes = (work.output("mixups", **options).folder / "notes").read_text()
+    assert ("list of rejected mix-ups was not applied" in notes) == (rejected is None)
