@@ -148,10 +148,8 @@ def options_of_old_phase(folder: Path) -> dict[str, Any]:
 
 
 def has_old_shards(root: Path) -> bool:
-    """Tell whether `adopt_shards` may find something to do in this work folder."""
-    patterns = "dump/*/*/*/shards/*.jsonl", "exp/*/decode/*/*/shards/*.jsonl", "exp/*/imported/model.json"
-    versions = ((path.name, _version(path)) for pattern in patterns for path in root.glob(pattern))
-    return any(version == 1 or (name, version) == ("model.json", 2) for name, version in versions)
+    """Tell whether the dumps of this work folder have shards of format 1, for `adopt_shards` to convert."""
+    return any(_version(path) == 1 for path in root.glob("dump/*/*/*/shards/*.jsonl"))
 
 
 def adopt_shards(root: Path, result: ShardedResult[Any]) -> None:
@@ -162,7 +160,7 @@ def adopt_shards(root: Path, result: ShardedResult[Any]) -> None:
             if records and "key" not in records[0]:
                 _adopt_unkeyed(root, result, path, records)
             elif records and result.name == "nbest":
-                _adopt_decoding_of_zip(result, path, records)
+                _adopt_decoding(result, path, records)
 
 
 def _adopt_unkeyed(root: Path, result: ShardedResult[Any], path: Path, records: list[Record]) -> None:
@@ -182,6 +180,8 @@ def _adopt_unkeyed(root: Path, result: ShardedResult[Any], path: Path, records: 
 
 def _keys_if_named_after(name: str, result: ShardedResult[Any], items: Sequence[Any]) -> list[str]:
     """Return each item's key, if `name` is the digest of all the items together, or else nothing."""
+    if result.name == "nbest" and _old_decoding_key(result, items) == name:
+        return [digest(result.identify([item])) for item in items]
     for rank, identity in enumerate(result.identities(items)):
         if digest(identity) == name:
             return [digest(result.identities([item])[rank]) for item in items]
@@ -212,14 +212,21 @@ def _digests_of_cut_clips(root: Path, set_name: str) -> dict[tuple[str, int], st
     }
 
 
-def _adopt_decoding_of_zip(result: ShardedResult[Any], path: Path, records: list[Record]) -> None:
-    """Convert a shard that an imported zip decoded. Up to format 2, its keys covered the zip and not the weights."""
+def _adopt_decoding(result: ShardedResult[Any], path: Path, records: list[Record]) -> None:
+    """Convert a decoding's shard of format 2, if its model has another key today."""
     items = [result.items[record["id"]] for record in records]
-    identities: list[Any] = [result.identify([item]) for item in items]
-    zip_digest = Stamp(result.folder.parents[2] / "imported", "import", "").stored_key()
-    old_keys = [digest((zip_digest, *identity[1:])) for identity in identities]
-    if [record["key"] for record in records] == old_keys != list(map(digest, identities)):
-        _save_with_keys(result, path, records, list(map(digest, identities)))
+    keys = [digest(result.identify([item])) for item in items]
+    if [record["key"] for record in records] == [_old_decoding_key(result, [item]) for item in items] != keys:
+        _save_with_keys(result, path, records, keys)
+
+
+def _old_decoding_key(decoding: Any, items: Sequence[Any]) -> str:
+    """Return the key of these clips' lists up to format 2. It covered an imported zip's bytes, and no plug-in."""
+    members = [
+        model.digest if model.phase else Stamp(model.weights.parent, "import", "").stored_key()
+        for model in decoding.source.models
+    ]
+    return digest((digest(members) if len(members) > 1 else members[0], *decoding.identify(items)[1:]))
 
 
 def _save_with_keys(result: ShardedResult[Any], path: Path, records: list[Record], keys: list[str]) -> None:

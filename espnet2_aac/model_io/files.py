@@ -67,8 +67,9 @@ def locate_model(source: str | Path) -> Path:
             if not (weights := folder / read_card(folder).weights).is_file():
                 raise AacError(f"{weights}: no such file; has training finished an epoch?")
             return weights
-    if (path / PACKED_FILE).is_file():
-        return path / PACKED_FILE
+    for packed in path / "imported" / PACKED_FILE, path / PACKED_FILE:  # an imported ensemble stays a zip
+        if packed.is_file():
+            return packed
     if all((path / name).is_file() for name in RELEASE_FILES):
         return path / RELEASE_FILES[1]
     if unfinished := [path / name for name in _LATER_PHASES if (path / name / CARD_FILE).is_file()]:

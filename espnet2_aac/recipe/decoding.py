@@ -54,7 +54,7 @@ class Decoding(ShardedResult[Audio]):
 
     def __init__(self, source: ModelSource, set_name: str) -> None:
         super().__init__(source.experiment.decode_dir(set_name))
-        self._source, self._set = source, set_name
+        self.source, self._set = source, set_name
         self._config, self._workspace = source.experiment.inference, source.experiment.workspace
         self.audio = self._workspace.recorded(set_name, source.pipeline("cpu").sample_rate)
 
@@ -95,13 +95,13 @@ class Decoding(ShardedResult[Audio]):
         config = self._config
         settings = config.method, config.search_conf, config.seed, config.clips_at_once("cpu")
         rounding = () if config.precision == "fp32" else (config.precision,)
-        return self._source.digest, settings, [(clip.id, clip.digest) for clip in items], *rounding
+        return self.source.key, settings, [(clip.id, clip.digest) for clip in items], *rounding
 
     def compute(self, items: Sequence[Audio], payload: Path, device: str) -> list[Record]:
         """Search for each clip's candidate captions, and return a record of them for each clip."""
         import torch
 
-        pipeline, records = self._source.pipeline(device), []
+        pipeline, records = self.source.pipeline(device), []
         members = {member.card.encoder.digest: member for member in pipeline.members}
         streams = {key: self._features(member, items, device) for key, member in members.items()}
         for batch in itertools.batched(items, self._config.clips_at_once(device)):
@@ -125,7 +125,7 @@ class Decoding(ShardedResult[Audio]):
     def _features(self, member: TrainedModel, items: Sequence[Audio], device: str) -> Iterator[Matrix]:
         """Yield each clip's encoder features, from a lossless dump if there is one, or else by running the encoder."""
         card, precision = member.card.encoder, self._config.precision
-        for workspace in (model.experiment.workspace for model in self._source.models):
+        for workspace in (model.experiment.workspace for model in self.source.models):
             is_same_encoder = workspace.encoder.is_current() and workspace.encoder.card.digest == card.digest
             is_as_precise = workspace.config.feats_precision == precision or workspace.config.extracted
             if is_same_encoder and is_as_precise and not (dump := workspace.features(self._set, lossless=True)).missing:

@@ -4,14 +4,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from espnet2_aac.cache.keys import digest, file_digest
+from espnet2_aac.cache.keys import code_digest, digest, file_digest
 from espnet2_aac.cache.results import Piece, WholeResult
 from espnet2_aac.cache.stamps import Stamp
 from espnet2_aac.config.model import RELEASE_FILES
+from espnet2_aac.dumps.components import encoder_id
 from espnet2_aac.errors import AacError, NotMadeYet, closest
 from espnet2_aac.inference.pipeline import Pipeline
 from espnet2_aac.model_io.card import CARD_FILE, TOKENIZER_FILE, WEIGHTS_FILE, ModelCard, SeenSet, parse_card, read_card
 from espnet2_aac.model_io.files import PACKED_FILE, last_finished_phase, locate_model, readers, weights_digest
+from espnet2_aac.model_io.plug_ins import encoder_plug_ins, model_plug_ins
 from espnet2_aac.model_io.trained import Member, TrainedModel, member_names, require_fit
 from espnet2_aac.recipe.experiment import PLAN_FILE, Experiment
 from espnet2_aac.recipe.training import require_average
@@ -142,6 +144,13 @@ class ModelSource:
         """A digest of all members' weights. Raises if there are none yet."""
         digests = [model.digest for model in self.models]
         return digest(digests) if len(digests) > 1 else digests[0]
+
+    @cached_property
+    def key(self) -> str:
+        """A digest of all members' weights and of the code of their plug-ins, which decides the captions too."""
+        encoders = [encoder_id(card.encoder) for card in self.cards if encoder_plug_ins(card.encoder)]
+        others = [code_digest(*named) for card in self.cards for named in model_plug_ins(card.architecture)]
+        return digest(self.digest, encoders, others) if encoders or others else self.digest
 
     @cached_property
     def members(self) -> list[Member]:

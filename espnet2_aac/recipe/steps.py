@@ -17,7 +17,7 @@ from espnet2_aac.recipe.checks import DataReview, ModelCheck, require_current_le
 from espnet2_aac.recipe.decoding import decodings, formatted_for_decoding
 from espnet2_aac.recipe.experiment import Experiment
 from espnet2_aac.recipe.mixups import Mixups, mixup_sets
-from espnet2_aac.recipe.model_source import Import
+from espnet2_aac.recipe.model_source import Import, ModelSource
 from espnet2_aac.recipe.publishing import Packing, Sharing, refuse_to_replace_input
 from espnet2_aac.recipe.reranking import Reranker, Reranking
 from espnet2_aac.recipe.scoring import Retrieval, Scoring
@@ -70,6 +70,11 @@ def _phase(name: str, experiment: Experiment) -> list[Result]:
     return [Training(experiment, phase) for phase in experiment.phases if phase.name == name]
 
 
+def _imports(experiment: Experiment) -> list[Result]:
+    """List the copies of the models from elsewhere that the experiment, or a member of its ensemble, decodes with."""
+    return _distinct(Import(model.experiment) for model in ModelSource(experiment).models if model.phase is None)
+
+
 def _rerankings(experiment: Experiment, *sets: str) -> list[Result]:
     """List the results of stage 11 for these sets, or by default for those that are scored."""
     reranker = Reranker(experiment)
@@ -96,7 +101,7 @@ STEPS = {
     "pretrain": Step(8, partial(_phase, "pretrain")),
     "finetune": Step(9, partial(_phase, "finetune")),
     "reward": Step(9, partial(_phase, "reward")),
-    "import_model": Step(10, lambda e: [Import(e)] if e.imports else []),
+    "import_model": Step(10, _imports),
     "format_for_decoding": Step(10, formatted_for_decoding),
     "decode": Step(10, decodings),
     "rerank": Step(11, _rerankings),
@@ -165,7 +170,7 @@ def _upgrade(experiment: Experiment) -> None:
         for phase in experiment.phases:
             with suppress(AacError):
                 Training(experiment, phase).upgrade(renamed)
-        for step in STEPS.values() if work_folder.has_old_shards(root) else ():
+        for step in STEPS.values() if work_folder.has_old_shards(root) else [STEPS["decode"]]:
             with suppress(AacError):
                 for result in step.outputs(replace(experiment)):
                     if isinstance(result, ShardedResult):

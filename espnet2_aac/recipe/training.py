@@ -238,8 +238,14 @@ class Training(WholeResult):
 
     def _refuse_changes(self, recorded: TrainingRecord, wanted: TrainingRecord) -> None:
         """Raise if the stored run's settings or inputs differ from the wanted ones, and say how to go on."""
+        owner, old, new = self.folder.parent.name, recorded.config["max_epoch"], wanted.config["max_epoch"]
         epochs = [int(path.stem.removesuffix("epoch")) for path in self.folder.glob("[0-9]*epoch.pth")]
         if not (found := changes(recorded, wanted, max(epochs, default=0))):
+            if owner != self.experiment.tag and old != new:  # resuming would replace the other tag's model
+                raise AacError(
+                    f"{self.folder}: max_epoch was {old} and is now {new}, but this phase belongs to another tag. "
+                    f"Give that tag's settings, or first train it for {new} epochs with --tag {owner}"
+                )
             return
         way_out = "Give a new --tag to train beside it"
         if self.experiment.finetune_tag and self.name != "reward":

@@ -19,6 +19,7 @@ from espnet2_aac.errors import AacError
 from espnet2_aac.migrations import read_card_record
 from espnet2_aac.migrations.work_folder import has_old_training, rekey_training
 from espnet2_aac.model_io.card import parse_card
+from espnet2_aac.model_io.files import locate_model
 from espnet2_aac.recipe.steps import prepare_run
 from test.support import toy
 from test.support.tiny import ROOT, noise
@@ -100,6 +101,34 @@ def test_what_was_keyed_by_a_zips_bytes_is_neither_trained_nor_decoded_again(wor
     as_version(work.root / "exp/imported/imported/model.json", 2, notes="dropped", seen="dropped")
     work.output("import_model", tag="imported", inference_aac_model=str(packed)).stamp.write()
     assert work.run(**tuned) == [] == work.run(**imported)
+
+
+@pytest.mark.parametrize("kind", ["imported member", "imported ensemble", "plug-in"])
+def test_a_decoding_that_was_keyed_by_files_of_weights_alone_is_kept(work, kind):
+    def run(last, **options):
+        work.experiment(**options).save(work.root / "exp" / options["tag"] / "experiment.json")
+        work.run(last=last, **options)
+        return options
+
+    run("format_audio", tag="tiny")
+    if kind == "imported member":
+        run("import_model", tag="other", inference_aac_model=str(work.exp / "model.zip"))
+        options = run("decode", tag="both", ensemble_tags="other tiny")
+        old = digest([file_digest(work.exp / "model.zip"), file_digest(locate_model(work.exp))])
+    elif kind == "imported ensemble":
+        work.run("pack", "pack", tag="both", ensemble_tags="tiny tiny")
+        options = run("decode", tag="other", inference_aac_model=str(packed := work.root / "exp/both/model.zip"))
+        old = file_digest(packed)
+    else:
+        args = "--max_epoch 1 --encoder test.support.toy:FrameEncoder --model_conf downsample_stride=3"
+        options = run("decode", tag="toy", aac_args=args, finetune_args="--max_epoch 1", mixup_source="none")
+        old = file_digest(locate_model(work.root / "exp/toy"))
+    for decoding in work.outputs("decode", **options):
+        for name, records in decoding.shards.items():
+            keys = [digest((old, *decoding.identify([decoding.items[r["id"]]])[1:])) for r in records]
+            decoding.shard_file(name).unlink()
+            decoding.save_shard(digest(keys), [r | {"key": key} for r, key in zip(records, keys, strict=True)])
+    assert work.run("decode", "decode", **options) == []
 
 
 def test_the_dumps_of_a_plug_in_encoder_keep_serving(work):

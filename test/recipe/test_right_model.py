@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from espnet2_aac.errors import AacError
-from espnet2_aac.model_io.files import locate_model
+from espnet2_aac.model_io.files import locate_model, readers
 from espnet2_aac.recipe.experiment import PLAN_FILE
 from espnet2_aac.recipe.model_source import ModelSource
 
@@ -18,6 +18,13 @@ class Term:
 
     def __call__(self, forward):
         return forward.logits.mean() * 0
+"""
+ENCODER = """
+from test.support.toy import FrameEncoder
+
+class Encoder(FrameEncoder):
+    def forward(self, wave, lengths):
+        return super().forward(2 * wave, lengths)
 """
 
 
@@ -124,3 +131,45 @@ def test_an_import_in_a_plain_folder_still_serves(work, is_copy):
     assert work.run("rerank", "rerank", **options) == ["rerank"]
     assert work.run("import_model", "rerank", **options) == []
     assert locate_model(link.parent).parent == link
+
+
+def test_a_tags_folder_means_the_ensemble_that_it_imported_last(work):
+    work.experiment().save(work.exp / PLAN_FILE)
+    work.run("pack", "pack", tag="both", ensemble_tags="tiny tiny")
+    work.run("import_model", "pack", tag="other", inference_aac_model=str(work.exp / "model.zip"))
+    work.run("import_model", "import_model", tag="other", inference_aac_model=str(work.root / "exp/both/model.zip"))
+    assert len(readers(locate_model(work.root / "exp/other"))) == 2
+
+
+def test_packing_an_imported_members_zip_again_does_not_block_its_ensemble(work):
+    imported = {"tag": "other", "inference_aac_model": str(work.exp / "model.zip")}
+    ensemble = {"first": "import_model", "last": "decode", "tag": "both", "ensemble_tags": "tiny other"}
+    for experiment in work.experiment(), work.experiment(**imported):
+        experiment.save(experiment.folder / PLAN_FILE)
+    work.run("import_model", "import_model", **imported)
+    assert "decode" in work.run(**ensemble)
+    work.run("pack", "pack", inference_args="--seed 7")
+    assert work.run(**ensemble) == ["import_model"]
+
+
+@pytest.mark.parametrize(("phase", "args"), [("pretrain", "aac_args"), ("finetune", "finetune_args")])
+def test_a_tag_never_trains_another_tags_phase_for_more_epochs(work, phase, args):
+    longer = {"last": phase, args: "--max_epoch 4"}
+    sharing = longer | {"tag": "other", f"{phase}_tag": "tiny"}
+    with pytest.raises(AacError, match="max_epoch was . and is now 4.*with --tag tiny"):
+        work.run(**sharing)
+    assert work.run(last="finetune") == []
+    assert work.run(**longer) == [phase] and phase not in work.run(**sharing)
+
+
+def test_a_change_in_the_code_of_a_models_plug_in_makes_its_decoding_stale(work, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "scaled", raising=False)
+    (source := tmp_path / "scaled.py").write_text(ENCODER)
+    args = "--max_epoch 1 --encoder scaled:Encoder --model_conf downsample_stride=3"
+    options = {"tag": "own", "aac_args": args, "finetune_args": "--max_epoch 1", "mixup_source": "none"}
+    work.run(last="decode", **options)
+    source.write_text(f"# a comment\n{ENCODER}")
+    assert work.run("decode", "decode", **options) == []
+    source.write_text(ENCODER.replace("2 * wave", "3 * wave"))
+    assert work.run("decode", "decode", **options) == ["decode"]
