@@ -187,7 +187,8 @@ def test_two_ranks_started_as_for_two_gpus_give_the_updates_of_one_device(work, 
     (training := work.output("finetune", tag="two", pretrain_tag="one", **options)).begin()
     for name, value in ("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1"):
         monkeypatch.setenv(name, value)
-    TwoCpus.train(training.run, ngpu=2, dist_backend="gloo")
+    with training.stamp.rewriting():  # as the recipe's job does
+        TwoCpus.train(training.run, ngpu=2, dist_backend="gloo")
 
     start, one, two = (weights(work.root / "exp" / path) for path in ("one/pretrain", "one/finetune", "two/finetune"))
     parameters = [key for key in one if "running_" not in key and "num_batches" not in key]
