@@ -15,11 +15,6 @@ from test.support import shell
 RANKED = "exp/tiny/decode/decode/synth_test/ranked.jsonl"
 
 
-def tiny_recipe(*folders, **options):
-    """The tiny recipe with a built-in embedder, since a plug-in makes every command of a run import torch."""
-    return shell.tiny_recipe(*folders, aac_args="--embedder hashed_words --embedder_conf size=16", **options)
-
-
 def kill_in_stage(command, stage, delay, **env):
     """SIGKILL to the whole group, `delay` seconds into a stage. Returns the stage that it hit."""
     options = {"env": shell.environment(**env), "stderr": subprocess.PIPE, "stdout": subprocess.DEVNULL, "text": True}
@@ -38,7 +33,7 @@ def kill_in_stage(command, stage, delay, **env):
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     root = tmp_path_factory.mktemp("undisturbed")
-    command = tiny_recipe(root, root, nj=1, stop_stage=13)
+    command = shell.quick_recipe(root, root, nj=1, stop_stage=13)
     return command, root, shell.run(command)
 
 
@@ -65,14 +60,16 @@ def kill_often_then_finish(command, stages, seed):
 
 @pytest.mark.slow
 def test_killed_at_seeded_moments_and_with_other_jobs_the_captions_are_the_same(undisturbed, tmp_path):
-    kill_often_then_finish(tiny_recipe(tmp_path, tmp_path, nj=2), (3, 7, 9), seed=0)
+    kill_often_then_finish(shell.quick_recipe(tmp_path, tmp_path, nj=2), (3, 7, 9), seed=0)
     assert (tmp_path / RANKED).read_text() == (undisturbed[1] / RANKED).read_text()
 
 
 @pytest.mark.slow
 def test_two_runs_at_once_are_killed_in_every_stage_and_end_with_the_same_captions(undisturbed, tmp_path):
     runs = {"tiny": (*range(1, 13), 8), "other": (2, 3, 4, 4, 5, 7, 7, 8, 9, 9, 10, 11)}
-    commands = [tiny_recipe(tmp_path, tmp_path, tag=tag, nj=jobs) for tag, jobs in zip(runs, (3, 1), strict=True)]
+    commands = [
+        shell.quick_recipe(tmp_path, tmp_path, tag=tag, nj=jobs) for tag, jobs in zip(runs, (3, 1), strict=True)
+    ]
     with ThreadPoolExecutor() as pool:
         list(pool.map(kill_often_then_finish, commands, runs.values(), (0, 1)))
     for tag in runs:

@@ -37,8 +37,8 @@ def queue(slurm, state="RUNNING"):
 
 
 def test_the_recipe_redoes_a_cancelled_job_and_gives_the_captions_of_a_local_run(slurm, tmp_path):
-    shell.run(shell.tiny_recipe(tmp_path, tmp_path / "local", stop_stage=11))
-    command = shell.tiny_recipe(tmp_path, workdir := tmp_path / "on the cluster, 100%", nj=2)
+    shell.run(shell.quick_recipe(tmp_path, tmp_path / "local", stop_stage=11))
+    command = shell.quick_recipe(tmp_path, workdir := tmp_path / "on the cluster, 100%", nj=2)
     with subprocess.Popen(command, env=shell.environment(**slurm), stderr=subprocess.PIPE, text=True) as run:
         shell.wait_until(
             lambda: run.poll() is not None or any(name.startswith("dump_features") for name in queue(slurm))

@@ -53,7 +53,7 @@ def test_other_encoders_need_only_another_config(whisper_tiny, work):
 
 
 def test_the_ablation_command_writes_ten_rows_and_resumes(tmp_path):
-    command = shell.tiny_recipe(tmp_path, tmp_path, "ablation.sh", nj=1)
+    command = shell.quick_recipe(tmp_path, tmp_path, "ablation.sh", nj=1)
     table = shell.run(command).stdout
     assert table.count("\n| ") == 12 and "not run" not in table
     assert (tmp_path / "exp/tiny/ablation.png").read_bytes().startswith(b"\x89PNG")

@@ -35,6 +35,11 @@ def tiny_recipe(configs, workdir, script="run.sh", **options):
     return recipe("synth", script, **tiny.write_configs(configs) | {"workdir": workdir, "num_threads": 1} | options)
 
 
+def quick_recipe(*arguments, **options):
+    """The tiny recipe with a built-in embedder, since a plug-in makes every command of a run import torch."""
+    return tiny_recipe(*arguments, aac_args="--embedder hashed_words --embedder_conf size=16", **options)
+
+
 def run(command, cwd=None, succeeds=True, **env):
     result = subprocess.run(command, env=environment(**env), cwd=cwd, capture_output=True, text=True, check=False)
     assert (result.returncode == 0) == succeeds, result.stdout + result.stderr
