@@ -37,6 +37,10 @@ class Registry:
         installed = entry_points(group=f"espnet2_aac.{self.group}")
         return {point.name: point.value for point in installed} | dict(self.built_in)
 
+    def is_built_in(self, name: str) -> bool:
+        """Tell whether a name, in any letter case, is that of a built-in component and not of a plug-in."""
+        return name.lower() in self.built_in
+
     def target(self, name: str) -> str:
         """Return the `module:Class` that a name stands for, without importing it, or raise `MissingPlugIn`."""
         target = self.built_in.get(name.lower()) or (name if ":" in name else self.table().get(name))

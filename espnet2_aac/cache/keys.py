@@ -77,14 +77,14 @@ def names_local_path(value: Any) -> bool:
 
 def component_key(registry: Registry, name: str, conf: Conf) -> str:
     """Return the key of a component, which covers its settings, the files that they name, and a plug-in's code."""
-    if name.lower() in registry.built_in:
+    if registry.is_built_in(name):
         return digest(name, signature(conf), None)
     return digest(name, conf, code_digest(registry, name), input_files(registry, name, conf))
 
 
 def input_files(registry: Registry, name: str, conf: Conf) -> dict[str, str]:
     """Return a hash of each file or folder that a component's settings name, a plug-in's defaults included."""
-    is_plug_in = name.lower() not in registry.built_in
+    is_plug_in = not registry.is_built_in(name)
     paths = [
         str(value)
         for value in _leaves(registry.defaults(name) | conf if is_plug_in else conf)
@@ -98,7 +98,7 @@ def code_digest(registry: Registry, name: str) -> str | None:
 
     It covers the plug-in's module, and the modules of the same package or folder which that one imports.
     """
-    if name.lower() in registry.built_in:
+    if registry.is_built_in(name):
         return None
     module = inspect.getmodule(registry.get_class(name))
     if module is None or not str(getattr(module, "__file__", "")).endswith(".py"):

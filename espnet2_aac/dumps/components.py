@@ -281,5 +281,5 @@ class TokenizerPart(Part):
 def encoder_id(card: EncoderCard) -> str:
     """Return a digest that is equal for two encoders only if they give equal features."""
     named = ((stream.encoder, stream.encoder_conf) for stream in streams_of(card.name, card.conf))
-    keys = (None if name.lower() in ENCODERS.built_in else component_key(ENCODERS, name, conf) for name, conf in named)
+    keys = (None if ENCODERS.is_built_in(name) else component_key(ENCODERS, name, conf) for name, conf in named)
     return digest(card.digest, *keys)

@@ -89,7 +89,7 @@ def has_random_weights(name: str, conf: Conf, encoder: nn.Module) -> bool:
     if len(streams := streams_of(name, conf)) > 1:
         members = zip(streams, encoder.get_submodule("streams").children(), strict=True)
         return any(has_random_weights(stream.encoder, stream.encoder_conf, member) for stream, member in members)
-    if name.lower() in ENCODERS.built_in:
+    if ENCODERS.is_built_in(name):
         return conf.get("checkpoint", "") is None
     pairs = zip(encoder.parameters(), build_encoder(name, conf, seed=1).parameters(), strict=True)
     return not all(torch.equal(*pair) for pair in pairs)

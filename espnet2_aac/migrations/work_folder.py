@@ -314,7 +314,7 @@ def _scenes_without_their_place(root: Path, folder: Path) -> Iterator[Callable[[
 
 def _old_code_digest(registry: Registry, name: str) -> str | None:
     """Return the digest of a plug-in's file, as keys covered it up to format 2, or None for a built-in component."""
-    source = None if name.lower() in registry.built_in else getsourcefile(registry.get_class(name))
+    source = None if registry.is_built_in(name) else getsourcefile(registry.get_class(name))
     return file_digest(Path(source)) if source else None
 
 

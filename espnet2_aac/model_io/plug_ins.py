@@ -38,7 +38,7 @@ def model_plug_ins(architecture: Architecture) -> list[Named]:
 
 def _not_built_in(named: list[Named]) -> list[Named]:
     """Keep only those of the named parts that are plug-ins."""
-    return [(registry, name) for registry, name in named if name.lower() not in registry.built_in]
+    return [(registry, name) for registry, name in named if not registry.is_built_in(name)]
 
 
 def packages(card: ModelCard) -> dict[str, str]:

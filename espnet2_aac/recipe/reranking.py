@@ -49,7 +49,7 @@ def scorer_identity(pipeline: Pipeline, name: str) -> object:
     for card in pipeline.cards:
         embedders.append(signature(pipeline.config.embedder or asdict(card)["embedder"]))
         used = card.embedder and reranking_embedder(card.embedder, pipeline.config.embedder)
-        if used and used.name.lower() not in EMBEDDERS.built_in:
+        if used and not EMBEDDERS.is_built_in(used.name):
             embedders.append(component_key(EMBEDDERS, used.name, used.conf))
     return embedders if len(embedders) > 1 else embedders[0]
 
