@@ -216,7 +216,8 @@ def _adopt_decoding(result: ShardedResult[Any], path: Path, records: list[Record
     """Convert a decoding's shard of format 2, if its model has another key today."""
     items = [result.items[record["id"]] for record in records]
     keys = [digest(result.identify([item])) for item in items]
-    if [record["key"] for record in records] == [_old_decoding_key(result, [item]) for item in items] != keys:
+    stored = [record["key"] for record in records]
+    if stored != keys and stored == [_old_decoding_key(result, [item]) for item in items]:
         _save_with_keys(result, path, records, keys)
 
 
